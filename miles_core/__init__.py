@@ -24,6 +24,7 @@ from miles_core.rollout.protocols import (
 )
 from miles_core.rollout.rollouts import Player, Rollouts
 from miles_core.rollout.statistics import describe_rewards
+from miles_core.rollout.verdicts import NoVerdict, is_outage
 from miles_core.run.context import RunContext
 from miles_core.run.events import EvalFinished, Event, GroupsCollected, Observer, PhaseStarted, RunStarted, StepFinished
 from miles_core.training.protocols import (
@@ -71,6 +72,7 @@ __all__ = [
     "Launcher",
     "MilesError",
     "ModelInfo",
+    "NoVerdict",
     "Numerics",
     "Objective",
     "Observer",
@@ -111,6 +113,7 @@ __all__ = [
     "describe_rewards",
     "evaluate",
     "hookimpl",
+    "is_outage",
     "load_function",
     "loading_model",
     "setting",

@@ -3,18 +3,15 @@
 import asyncio
 import bisect
 import itertools
-import signal
-import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from miles_core.errors import MilesError
 
 T = TypeVar("T")
 _CLEAN_UP_SECONDS = 30
-_LONGEST_ALARM = 1e8
 
 
 class Overdue(MilesError):
@@ -68,66 +65,6 @@ class QueueDeadline:
         while self._answered and self._answered[0][1] + self._seconds < loop.time():
             self._answered.popleft()
         self._answered.append((ticket, loop.time()))
-
-
-async def call_unblocked(function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
-    """Call users' code, plain or async, and raise TimeoutError in it if it blocks the event loop for that long.
-
-    It stays on the main thread, where libraries that time out through signals work, and calls keep their order.
-    """
-    try:
-        with _alarm(seconds):
-            result = function(*arguments)
-        return await _Watched(result, seconds) if isinstance(result, Awaitable) else result
-    except asyncio.CancelledError as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError("something that it waited for was cancelled") from error
-
-
-class _Blocked(BaseException):
-    """Not an Exception, so that a broad handler in the interrupted code lets it through."""
-
-
-@contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread() or signal.getitimer(signal.ITIMER_REAL)[0]:
-        yield
-        return
-
-    def ring(*_: Any) -> None:
-        raise _Blocked
-
-    previous = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM))
-    try:
-        yield
-    except _Blocked:
-        raise TimeoutError(f"it did not return within {seconds:g} s") from None
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-
-
-class _Watched:
-    """Awaits something with the alarm set while its code runs, and off while it waits."""
-
-    def __init__(self, awaitable: Awaitable[Any], seconds: float) -> None:
-        self._steps, self._seconds = awaitable.__await__(), seconds
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        advance: Callable[[Any], Any] = self._steps.send
-        value: Any = None
-        while True:
-            try:
-                with _alarm(self._seconds):
-                    waited_for = advance(value)
-            except StopIteration as end:
-                return end.value
-            try:
-                advance, value = self._steps.send, (yield waited_for)
-            except BaseException as error:
-                advance, value = self._steps.throw, error
 
 
 async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:

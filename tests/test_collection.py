@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 from runs import plugin
 
-from miles_core import MilesError, PluginError, Prompt, Refusal, Segment
+from miles_core import MilesError, PluginError, Prompt, Refusal
 from miles_core.rollout.ledger import Ledger
 
 ONE_EPOCH = {"train.steps": None, "train.epochs": 1}
@@ -87,7 +87,7 @@ def test_data_that_runs_out_before_the_first_step_is_not_a_success(train):
         train(ONE_EPOCH | {"filter.names": ["nonzero_std"]}, plugin("reward", lambda episode: 0.5))
 
 
-@pytest.mark.parametrize("nothing", [None, math.nan, math.inf, "1", [1]], ids=str)
+@pytest.mark.parametrize("nothing", [None, math.nan, "1", [1]], ids=str)
 def test_no_verdict_is_counted_and_not_trained(train, nothing):
     run = train({"train.steps": 1}, plugin("reward", lambda episode: [-1, -3, nothing, -2][episode.index]))
     assert [sample["reward"] for sample in run.samples] == [-1, -3, -2] * 2
@@ -99,11 +99,16 @@ def test_no_failures_drops_a_group_with_a_missing_verdict(train):
     assert train({"filter.names": ["no_failures"], "train.steps": 1}, reward).trained_rows == [1, 2]
 
 
-def test_a_reward_that_raises_for_one_prompt_is_counted_and_named(train, logs):
-    run = train(ONE_EPOCH, plugin("reward", lambda episode: episode.index / (episode.prompt.row - 3)))
+def test_an_outage_for_one_prompt_is_counted_and_named(train, logs):
+    def reward(episode):
+        if episode.prompt.row == 3:
+            raise ConnectionRefusedError
+        return episode.index
+
+    run = train(ONE_EPOCH, plugin("reward", reward))
     assert sorted(run.trained_rows) == [0, 1, 2, 4, 5, 6, 7]
     assert run.steps[-1]["ledger/failed"] == 1
-    assert any(line.startswith("Row 3") and "mine_reward_plugin" in line and "ZeroDivision" in line for line in logs)
+    assert any(line.startswith("Row 3") and "mine_reward_plugin" in line and "Refused" in line for line in logs)
     assert_balanced(run)
 
 
@@ -222,18 +227,14 @@ def test_time_in_a_moving_queue_does_not_count_but_a_stuck_reward_still_ends(tra
     assert [sample["episode"] for sample in train(changes, plugin("reward", queued)).samples] == list(range(1, 50))
 
 
-@pytest.mark.parametrize("fault", ["marked as failed", "cancelled inside", "no prompt"])
+@pytest.mark.parametrize("fault", ["marked as failed", "cancelled inside"])
 def test_a_faulty_episode_is_not_trained_and_harms_no_other(train, fault):
     async def faulty(episode, policy):
         await policy.generate(episode)
         if episode.index == 0 and fault == "marked as failed":
             episode.reward, episode.status = 0.0, "failed"
-        elif episode.index == 0 and fault == "cancelled inside":
-            raise asyncio.CancelledError
         elif episode.index == 0:
-            episode.segments.append(Segment([]))
-            policy.observe(episode, [5])
-            await policy.generate(episode)
+            raise asyncio.CancelledError
 
     run = train({"train.steps": 1}, plugin("episode", faulty))
     assert [sample["episode"] for sample in run.samples] == [1, 2, 3] * 2

@@ -13,11 +13,12 @@ from typing import Protocol
 
 from loguru import logger
 
-from miles_core.deadlines import call_unblocked, deadline
+from miles_core.deadlines import deadline
 from miles_core.errors import MilesError
 from miles_core.plugins.parts import Part
 from miles_core.rollout.episodes import Group
 from miles_core.rollout.rollouts import Player
+from miles_core.user_code import call_unblocked
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class Prompt:
     metadata: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] | None = None
     """The chat that `text` was rendered from, if it was."""
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    """The keyword arguments that `ModelInfo.render_chat` got with `messages`, any `tools` included."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,14 @@ class Episode:
     reward: float | None = None
     """None means no verdict: the episode is neither trained on nor part of its group's statistics."""
     reward_terms: dict[str, float] = field(default_factory=dict)
+    """The core notes each reward's result here. Other entries are details, which are logged but not added."""
     error: str | None = None
     last_turn: str | None = None
     """Set once the response holds more than one turn of the model's."""
     group_seed: int = 0
     """The same for a group's episodes, so that an environment can set them the same problem."""
+    forfeited: bool = False
+    """It counts as a wrong answer without being graded, for the reason in `error`."""
 
     @property
     def answer(self) -> str:
@@ -103,7 +108,18 @@ class Episode:
         return sum(sum(segment.loss_mask) for segment in self.segments)
 
     def fail(self, error: str) -> None:
-        self.status, self.reward, self.error = "failed", None, error
+        """Leave the episode without a verdict, after a failure that the policy did not cause."""
+        self.status, self.reward, self.error, self.forfeited = "failed", None, error, False
+
+    def forfeit(self, reason: str) -> None:
+        """Count the episode as a wrong answer. No reward is asked: it gets its group's lowest, and at most 0.
+
+        This is for what the policy is known to have caused. Let an unexpected exception through instead: it is scored
+        in the same way, but its traceback is shown, and a run in which everything raises is stopped.
+        """
+        self.reward, self.error, self.forfeited = 0.0, reason, True
+        if self.status != "truncated":
+            self.status = "completed"
 
 
 @dataclass
@@ -114,7 +130,7 @@ class Group:
     prompt: Prompt
     episodes: list[Episode]
     failure: BaseException | None = field(default=None, compare=False, repr=False)
-    """The last exception that cost an episode its verdict."""
+    """The last exception that an episode or a reward raised."""
 
     @classmethod
     def start(cls, id: int, prompt: Prompt, size: int, sampling: Sampling, seed: int) -> Group:
@@ -141,6 +157,11 @@ class Group:
     def rewards(self) -> list[float]:
         """The rewards of the episodes that have a verdict."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether some episode has a verdict that came from no exception, which shows that the reward works."""
+        return any(not episode.forfeited or self.failure is None for episode in self.scored)
 
     def staleness(self, version: int) -> int:
         """How many steps its oldest trained token lags behind this version."""

@@ -36,7 +36,7 @@ class Schedule(Protocol):
 
 
 class Reward(Protocol):
-    """Scores an episode. None, NaN or an exception means no verdict.
+    """Scores an episode. None or an outage (see `is_outage`) means no verdict; any other exception, a wrong answer.
 
     It may have `check_prompt(prompt)`, which raises ValueError for a row that it could never score.
     """
@@ -45,7 +45,10 @@ class Reward(Protocol):
 
 
 class GroupReward(Protocol):
-    """Scores the episodes of a group together, leaving out those that have already failed."""
+    """Scores the episodes of a group together, leaving out those that have failed or are forfeited.
+
+    If it raises, it is called with each episode alone to find those that cause it, and then with the others.
+    """
 
     def score_group(self, episodes: Sequence[Episode], /) -> list[float | None] | Awaitable[list[float | None]]: ...
 

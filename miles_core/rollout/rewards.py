@@ -1,14 +1,23 @@
 """The weighted sum of the chosen rewards."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Sequence
 from typing import Any
 
+from loguru import logger
+
 from miles_core.config.schema import RewardSettings
-from miles_core.deadlines import Overdue, QueueDeadline, call_unblocked, gather_or_cancel
-from miles_core.errors import InputError, MilesError, describe
+from miles_core.deadlines import QueueDeadline, gather_or_cancel
+from miles_core.errors import InputError, describe
 from miles_core.plugins.parts import Part, in_order
 from miles_core.rollout.episodes import Episode, Group, Prompt
+from miles_core.rollout.verdicts import NoVerdict, ends_the_run, is_outage, score_forfeits
+from miles_core.user_code import call_unblocked
+
+_OWN_REWARD = "episode"
+# A reward that computes with these answers gives NaN without meaning to.
+_GIVES_NAN = re.compile(r"\A\s*\Z|\b(nan|inf|infinity)\b", re.IGNORECASE)
 
 
 class Rewards:
@@ -19,6 +28,7 @@ class Rewards:
         self._parts, self._settings = parts, settings
         self._deadlines = {p.name: QueueDeadline(settings.timeout, "its verdict", "--reward-timeout") for p in parts}
         self._checking = [part for part in parts if hasattr(part.value, "check_prompt")]
+        self._have_raised: set[str] = set()
 
     def check_prompt(self, prompt: Prompt, origin: str) -> None:
         """Refuse a row that a reward says it could never score, such as one without a label."""
@@ -37,54 +47,91 @@ class Rewards:
         for episode in group.episodes:
             if episode.status == "failed":
                 episode.fail(episode.error or "The episode set its status to failed.")
-            elif episode.reward is not None:
-                self._add_term(episode, "episode", "The episode", episode.reward)
+            elif episode.reward is not None and not episode.forfeited:
+                _add_term(group, episode, _OWN_REWARD, "The episode", episode.reward)
         for part in self._parts:
-            episodes = [episode for episode in group.episodes if episode.status != "failed"]
-            if not hasattr(part.value, "score_group"):
-                await gather_or_cancel(self._apply(part, group, [e], part.value, e) for e in episodes)
-            elif episodes:
-                await self._apply(part, group, episodes, part.value.score_group, tuple(episodes))
-        for episode in group.episodes:
-            if episode.status != "failed" and not episode.reward_terms:
+            if hasattr(part.value, "score_group"):
+                await self._apply(part, group, _to_grade(group.episodes))
+            else:
+                await gather_or_cancel(self._apply(part, group, [episode]) for episode in _to_grade(group.episodes))
+        for episode in _to_grade(group.episodes):
+            # Any other entry of `reward_terms` is a detail, which is only logged.
+            names = [name for name in (_OWN_REWARD, *(p.name for p in self._parts)) if name in episode.reward_terms]
+            episode.reward = sum(self._settings.terms.get(name, 1.0) * episode.reward_terms[name] for name in names)
+            if not names:
                 episode.fail("The episode set no reward, and no reward is chosen.")
-            elif episode.status != "failed":
-                # A reward may note what it is made of as NAME/DETAIL, which is logged but not added again.
-                weights, details = self._settings.terms, tuple(f"{part.name}/" for part in self._parts)
-                terms = {name: term for name, term in episode.reward_terms.items() if not name.startswith(details)}
-                episode.reward = sum(weights.get(name, 1.0) * term for name, term in terms.items())
+        score_forfeits(group.episodes, among=_to_grade(group.episodes))
 
-    async def _apply(
-        self, part: Part[Any], group: Group, episodes: list[Episode], function: Callable[..., Any], argument: Any
-    ) -> None:
+    async def _apply(self, part: Part[Any], group: Group, episodes: list[Episode]) -> None:
+        results = await self._call(part, episodes)
+        if len(episodes) > 1 and isinstance(results, BaseException) and not is_outage(results):
+            # One reply must not cost the others of its group their rewards, so each is tried alone to find it.
+            for episode in episodes:
+                if isinstance(alone := await self._call(part, [episode]), BaseException):
+                    self.note_error(part.label, group, episode, alone)
+            episodes = _to_grade(episodes)
+            results = await self._call(part, episodes)
+        for index, episode in enumerate(episodes):
+            if isinstance(results, BaseException):
+                self.note_error(part.label, group, episode, results)
+            else:
+                _add_term(group, episode, part.name, part.label, results[index])
+
+    async def _call(self, part: Part[Any], episodes: list[Episode]) -> list[Any] | BaseException:
+        if not episodes:
+            return []
         seconds = self._settings.timeout
         try:
             async with self._deadlines[part.name].call():
-                result = await call_unblocked(function, argument, seconds=seconds)
-            values = in_order(result, len(episodes)) if isinstance(argument, tuple) else [result]
+                if not hasattr(part.value, "score_group"):
+                    return [await call_unblocked(part.value, episodes[0], seconds=seconds)]
+                results = await call_unblocked(part.value.score_group, tuple(episodes), seconds=seconds)
+            return _one_for_each(results, len(episodes))
         except (Exception, SystemExit) as error:
             if ends_the_run(error):
                 with part.blame():
                     raise
-            group.failure = error
-            for episode in episodes:
-                episode.fail(f"{part.label} failed: {describe(error)}")
-        else:
-            for episode, value in zip(episodes, values, strict=True):
-                self._add_term(episode, part.name, part.label, value)
+            return error
 
-    @staticmethod
-    def _add_term(episode: Episode, name: str, label: str, value: Any) -> None:
-        try:
-            number = math.nan if isinstance(value, str | bytes) else float(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            number = math.nan
-        if math.isfinite(number):
-            episode.reward_terms[name] = number
-        else:
-            episode.fail(f"{label} returned {value!r:.200}, not a finite number.")
+    def note_error(self, culprit: str, group: Group, episode: Episode, error: BaseException) -> None:
+        """For the core: leave the episode without a verdict after an outage, or else count it as a wrong answer."""
+        group.failure = error
+        if is_outage(error):
+            return episode.fail(f"{culprit} failed: {describe(error)}")
+        episode.forfeit(f"{culprit} raised {describe(error)}")
+        if culprit not in self._have_raised:
+            self._have_raised.add(culprit)
+            logger.opt(exception=error).warning(
+                "{} raised on the answer {!r} to row {}. That counts as a wrong answer, and only this first one is "
+                "shown. For a failure that is not the model's, raise miles_core.NoVerdict.",
+                culprit,
+                episode.answer[-200:],
+                group.prompt.row,
+            )
 
 
-def ends_the_run(error: BaseException) -> bool:
-    """The run's own errors do. Any other, and a missed deadline, costs only the episode its verdict."""
-    return isinstance(error, MilesError) and not isinstance(error, Overdue)
+def _to_grade(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.status != "failed" and not episode.forfeited]
+
+
+def _one_for_each(results: Any, count: int) -> list[Any]:
+    try:
+        return in_order(results, count)
+    except (TypeError, ValueError) as error:
+        raise NoVerdict(str(error)) from None
+
+
+def _add_term(group: Group, episode: Episode, name: str, label: str, value: Any) -> None:
+    try:
+        number = None if isinstance(value, str | bytes) else float(value)
+    except OverflowError:
+        number = math.inf
+    except (TypeError, ValueError, RuntimeError):
+        number = None
+    if number is not None and math.isfinite(number):
+        episode.reward_terms[name] = number
+    elif number is not None and (math.isinf(number) or _GIVES_NAN.search(episode.answer)):
+        episode.forfeit(reason := f"{label} returned {number}, not a finite number.")
+        group.failure = ArithmeticError(reason)
+    else:
+        episode.fail(f"{label} returned {value!r:.200}, not a finite number.")

@@ -7,15 +7,17 @@ from typing import Any
 
 from loguru import logger
 
-from miles_core.deadlines import call_unblocked, deadline, gather_or_cancel
+from miles_core.deadlines import deadline, gather_or_cancel
 from miles_core.errors import InputError, MilesError, PluginError, describe
 from miles_core.plugins.parts import Part
 from miles_core.rollout.episodes import Episode, Group, Prompt, Refusal, Sampling, derive_seed
 from miles_core.rollout.ledger import FailureRuns, Ledger
 from miles_core.rollout.policy import Policy, Stopwatch, episode_clock
 from miles_core.rollout.protocols import EpisodeFunction, Filter, Source
-from miles_core.rollout.rewards import Rewards, ends_the_run
+from miles_core.rollout.rewards import Rewards
+from miles_core.rollout.verdicts import ends_the_run, score_forfeits
 from miles_core.run.context import RunContext
+from miles_core.user_code import call_unblocked
 
 
 class Player:
@@ -26,7 +28,7 @@ class Player:
     """The training run's."""
 
     def __init__(self, policy: Policy, episode: Part[EpisodeFunction], rewards: Rewards, context: RunContext) -> None:
-        self.policy, self._scoring = policy, Stopwatch()
+        self.policy, self._scoring, self._has_graded = policy, Stopwatch(), False
         self._episode, self._rewards, self._settings = episode, rewards, context.config.rollout
         settings = self._settings
         if unknown := [token for token in settings.stop_token_ids if token >= policy.model.vocab_size]:
@@ -48,6 +50,7 @@ class Player:
             await gather_or_cancel(play_episode(episode, group) for episode in group.episodes)
             with self._scoring.running():
                 await self._rewards.score(group)
+            self._has_graded |= group.is_graded
 
         await gather_or_cancel(map(play_group, groups))
 
@@ -57,16 +60,22 @@ class Player:
             async with deadline(seconds, "the episode to end", "--rollout-episode-timeout") as clock:
                 episode_clock.set(clock)
                 await call_unblocked(self._episode.value, episode, self.policy, seconds=seconds)
-            if episode.sampling.temperature != temperature:
-                raise MilesError("it changed the temperature, but the trainer computes log-probs at the run's.")
             if episode.status == "pending":
-                raise ValueError("it ended without generating, or setting the episode's status")
+                episode.fail(f"{self._episode.label} ended without generating, or setting the episode's status.")
         except (Exception, SystemExit) as error:
             if ends_the_run(error):
                 with self._episode.blame():
                     raise
-            group.failure = error
-            episode.fail(f"{self._episode.label} failed: {describe(error)}")
+            if episode.sampled_tokens:
+                episode.segments = [segment for segment in episode.segments if any(segment.loss_mask)]
+                self._rewards.note_error(self._episode.label, group, episode, error)
+            else:
+                # The policy has said nothing yet, so it cannot be the cause.
+                group.failure = error
+                episode.fail(f"{self._episode.label} failed: {describe(error)}")
+        if episode.sampling.temperature != temperature:
+            with self._episode.blame():
+                raise MilesError("it changed the temperature, but the trainer computes log-probs at the run's.")
 
 
 class Rollouts:
@@ -130,10 +139,11 @@ class Rollouts:
                 len(group.episodes),
                 failed[-1].error,
             )
-        if not group.scored:
-            self._fail(group, failed[-1].error or "no verdict")
+        self.metrics["rollout/forfeited_episodes"] += sum(episode.forfeited for episode in group.episodes)
+        if group.is_graded:
+            self._failures.passed(group.id)
+        elif not self._keeps_ungraded(group):
             return False
-        self._failures.passed(group.id)
         seconds = self._config.reward.timeout
         for part in self._filters:
             with part.blame():
@@ -161,14 +171,20 @@ class Rollouts:
         self._accepted.discard(group.id)
         self.ledger.put_back(group.id)
 
-    def _fail(self, group: Group, reason: str) -> None:
-        self.ledger.close(group.id, "failed")
-        self._note(group, "failed", reason)
+    def _keeps_ungraded(self, group: Group) -> bool:
+        """Whether a group that only failed or raised is trained on, as wrong answers. Too many in a row end the run."""
+        reason = next((episode.error for episode in reversed(group.episodes) if episode.error), "no verdict")
+        # Until the reward has graded something, its errors are more likely its own than the policy's.
+        is_kept = bool(group.scored and (self._player._has_graded or self.ledger.counts()["trained"]))
+        if not is_kept:
+            self.ledger.close(group.id, "failed")
+            self._note(group, "failed", reason)
         if (in_a_row := self._failures.failed(group.id)) >= self._config.rollout.max_failed_groups:
             raise PluginError(
-                f"{in_a_row} groups in a row got no verdict (--rollout-max-failed-groups). "
-                f"The last was of row {group.prompt.row}. {reason}"
+                f"In {in_a_row} groups in a row, every episode raised or got no verdict "
+                f"(--rollout-max-failed-groups). The last was of row {group.prompt.row}. {reason}"
             ) from group.failure
+        return is_kept
 
     def _note(self, group: Group, outcome: str, reason: str) -> None:
         self.dropped.append({"row": group.prompt.row, "group": group.id, "outcome": outcome, "reason": reason})
@@ -186,6 +202,9 @@ class Rollouts:
                     f"it returned group {group.id}, which is {group.staleness(self.version)} steps stale. "
                     f"--max-weight-staleness is {limit}."
                 )
+            if group.id not in self._adopted and all(episode.forfeited for episode in group.scored):
+                # Its 0 would be a gain where other groups' wrong answers get less.
+                score_forfeits(group.episodes, among=(episode for other in groups for episode in other.scored))
             self._adopted.discard(group.id)
         if not groups and (pending := self.ledger.counts()["pending"]):
             raise MilesError(f"it ended the run with {pending} prompts neither trained, filtered nor failed.")
