@@ -1,18 +1,15 @@
 """Starting a run. The command line comes through here too."""
 
-import asyncio
 import gc
 import os
-import signal
 import tempfile
 import time
-from collections.abc import Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from loguru import logger
 
@@ -25,9 +22,8 @@ from miles_core.plugins.provider import SLOTS
 from miles_core.run.assembly import Assembly
 from miles_core.run.checkpoints import Checkpoint
 from miles_core.run.folder import RunFolder
-from miles_core.run.stopping import StopRequest
+from miles_core.run.stopping import StopRequest, run_to_end
 
-T = TypeVar("T")
 TRAIN_SLOTS = tuple(SLOTS)
 EVAL_SLOTS = ("episode", "reward", "evaluator", "engine", "trainer", "launcher", "numerics", "transport")
 
@@ -92,7 +88,7 @@ def run_training(plan: Plan) -> RunResult:
                     logger.warning("{} is from when this run last finished, not from this step.", folder.path / "hf")
         return RunResult(folder.path, loop.step, None if finished else stop.signal)
 
-    return _run_to_end(main)
+    return run_to_end(main)
 
 
 def run_evaluation(plan: Plan) -> dict[str, float]:
@@ -114,22 +110,4 @@ def run_evaluation(plan: Plan) -> dict[str, float]:
                 result = await run.handover.supplying(evaluating)
             return {"step": run.controller.version, **result.metrics}
 
-    return _run_to_end(main)
-
-
-def _run_to_end(main: Callable[[StopRequest], Coroutine[Any, Any, T]]) -> T:
-    stop = StopRequest()
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        # A notebook's own event loop has this thread.
-        with ThreadPoolExecutor(1) as pool:
-            result = pool.submit(asyncio.run, main(stop))
-            try:
-                return result.result()
-            except KeyboardInterrupt:
-                stop.request(signal.SIGINT)
-                return result.result()
-    return asyncio.run(main(stop))
+    return run_to_end(main)

@@ -1,6 +1,5 @@
 """The `miles` command: choosing what to do, and turning errors into an exit status."""
 
-import asyncio
 import io
 import json
 import os
@@ -28,6 +27,7 @@ from miles_core.plugins.discovery import PluginSet, sections_named
 from miles_core.plugins.plan import Plan
 from miles_core.plugins.provider import Command
 from miles_core.run.context import RunContext
+from miles_core.run.event_loop import run_on_own_loop
 from miles_core.training.loss import StepLoss
 from miles_core.version import __version__
 
@@ -38,6 +38,7 @@ _CORE_COMMANDS = {
     "doctor": "Report devices, package versions and what each backend lacks here.",
     "new-plugin": "Write a plugin package that works and has tests.",
 }
+_EXIT_SECONDS = 5
 _OPTIONS = "[--plugin NAME]... [--flag VALUE]... [section.key=VALUE]..."
 _COMMON_FLAGS = """
   --plugin NAME  Load an installed plugin, a module or a .py file. Its settings then appear here.
@@ -52,11 +53,20 @@ def entry_point() -> NoReturn:
     status = main(sys.argv[1:])
     if status != 0 and threading.active_count() > 1:
         # A thread may still be in a long computation, which Python would wait for or crash under.
-        sys.stderr.flush()
-        with suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
+        _exit_now(status)
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+        # Python waits for these, and one may be in a reward that never returns.
+        watchdog = threading.Timer(_EXIT_SECONDS, _exit_now, [status])
+        watchdog.daemon = True
+        watchdog.start()
     sys.exit(status)
+
+
+def _exit_now(status: int) -> NoReturn:
+    for stream in (sys.stderr, sys.stdout):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def _raise_interrupt(signal_number: int, _: Any) -> None:
@@ -159,7 +169,7 @@ def _run(name: str, command: Command | None, line: CommandLine, plan: Plan) -> i
             StepLoss(RunContext(plan).parts, plan)
         print(plan.to_yaml(), end="")
     elif command is not None:
-        asyncio.run(_run_command(command, line.arguments, RunContext(plan)))
+        run_on_own_loop(_run_command(command, line.arguments, RunContext(plan)))
     elif name == "eval":
         print(json.dumps(api.run_evaluation(plan)))
     elif stopped_by := api.run_training(plan).stopped_by:

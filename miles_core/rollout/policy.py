@@ -19,6 +19,8 @@ from miles_core.rollout.protocols import Engine, Generation, GenerationRequest
 
 episode_clock: ContextVar[asyncio.Timeout | None] = ContextVar("episode_clock", default=None)
 _FLAG = "--rollout-engine-timeout"
+# Between the tries of a request that the engine interrupts without a token, though nothing paused it.
+_RETRY_SECONDS = (0, 0, 0.01, 0.1, 0.5, 1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Policy:
         self.busy = Stopwatch()
         self._running = asyncio.Event()
         self._running.set()
-        self._switching = asyncio.Lock()
+        self._switching, self._pauses = asyncio.Lock(), 0
         self._deadline = QueueDeadline(timeout, "any answer to a generation request", _FLAG)
 
     async def generate(
@@ -85,12 +87,12 @@ class Policy:
         sampling = episode.sampling if stop is None else dataclasses.replace(episode.sampling, stop=stop)
         seed = derive_seed(episode.seed, len(episode.segments))
         self._check_tokens(segment.prompt_ids, segment.response_ids)
-        finish, cached_tokens = "interrupted", 0
+        finish, cached_tokens, fruitless = "interrupted", 0, 0
         with self.queueing():
             while finish == "interrupted" and (done := len(segment.response_ids) - start) < budget:
                 while not self._running.is_set():
                     await self._running.wait()
-                version = self.version
+                version, pauses = self.version, self._pauses
                 remaining = dataclasses.replace(sampling, max_tokens=budget - done)
                 context = segment.prompt_ids + segment.response_ids
                 reply = await self._ask(GenerationRequest(context, remaining, seed, done, last, episode.group))
@@ -98,6 +100,9 @@ class Policy:
                     reply.token_ids, reply.logprobs, reply.versions or [version] * len(reply.token_ids), True
                 )
                 finish, cached_tokens = reply.finish, cached_tokens if done else reply.cached_tokens
+                fruitless = 0 if reply.token_ids or finish != "interrupted" or pauses != self._pauses else fruitless + 1
+                if fruitless:
+                    await self._back_off(fruitless)
         token_ids = segment.response_ids[start:]
         turn = Turn(token_ids, self.model.decode(token_ids), finish != "stop", cached_tokens)
         episode.last_turn = turn.text if episode.response or episode.last_turn is not None else None
@@ -146,6 +151,13 @@ class Policy:
                 raise MilesError("its reply lacks a finite log-prob for each token. Have the weights diverged?")
         return reply
 
+    async def _back_off(self, tries: int) -> None:
+        assert self._engine is not None
+        if tries > len(_RETRY_SECONDS):
+            with self._engine.blame():
+                raise MilesError(f"it answered `interrupted` with no token {tries} times in a row, without a pause.")
+        await asyncio.sleep(_RETRY_SECONDS[tries - 1])
+
     async def hold(self) -> None:
         """Stop generating until the next publish. Episodes that are running then go on where they were."""
         async with self._switching:
@@ -154,6 +166,7 @@ class Policy:
     async def _pause(self) -> None:
         if self._running.is_set():
             self._running.clear()
+            self._pauses += 1
             await self.tell_engine("pause")
 
     @property

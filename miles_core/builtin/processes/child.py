@@ -36,6 +36,8 @@ async def messages(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
             time.sleep(1)
         os.killpg(0, signal.SIGKILL)
 
+    # A scheduler sends it to every process of a job, and the driver needs this one to save.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
