@@ -27,7 +27,7 @@ _context.set_forkserver_preload(
 )
 
 
-def _main(words, folder, watched, kill_at, events):
+def _main(words, folder, watched, kill_at, events, terminal):
     def count_file_events(event, arguments):
         # Inside rmtree, paths are relative to a descriptor.
         if event in _FILE_EVENTS and (event in ("os.remove", "os.rmdir") or str(arguments[0]).startswith(watched)):
@@ -36,10 +36,15 @@ def _main(words, folder, watched, kill_at, events):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     os.chdir(folder)
-    with open("output.txt", "a") as output:
+    if terminal:
+        # A session's leader is sent SIGHUP when the first terminal that it opened is closed.
+        os.setsid()
+    with open(terminal or "output.txt", "r+b" if terminal else "ab", buffering=0) as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if watched:
         sys.addaudithook(count_file_events)
     sys.argv[1:] = words
@@ -47,10 +52,11 @@ def _main(words, folder, watched, kill_at, events):
 
 
 @contextmanager
-def started(words, watched="", kill_at=None):
+def started(words, watched="", kill_at=None, terminal=None):
     """`miles WORDS`, writing to output.txt. It can kill itself at its nth file operation in the watched folder."""
     events = _context.RawValue("i", 0)
-    process = _context.Process(target=_main, args=(list(map(str, words)), os.getcwd(), str(watched), kill_at, events))
+    arguments = list(map(str, words)), os.getcwd(), str(watched), kill_at, events, terminal
+    process = _context.Process(target=_main, args=arguments)
     process.start()
     process.file_events = events
     try:
