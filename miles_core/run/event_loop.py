@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,6 +36,7 @@ class _EventLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__()
         self._threads = _DaemonThreads()
+        self._chosen: Executor | None = None
         # As many as asyncio's own pool has, but a call that was given up on frees its place.
         self._places = asyncio.Semaphore(min(32, (os.cpu_count() or 1) + 4))
 
@@ -50,8 +51,11 @@ class _EventLoop(asyncio.SelectorEventLoop):
                 if future.done() or asyncio.Handle.__module__ not in modules:
                     raise
 
+    def set_default_executor(self, executor: Executor) -> None:
+        self._chosen = executor
+
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
-        if executor is not None:
+        if (executor := executor or self._chosen) is not None:
             return super().run_in_executor(executor, func, *args)
 
         async def call() -> T:
