@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import TYPE_CHECKING
 
@@ -55,8 +56,9 @@ class Console:
 
     def _show_eval(self, event: EvalFinished) -> None:
         for key, value in event.metrics.items():
-            # A ratio of zero, or a pass@1 that repeats the mean, says nothing.
-            repeats = key.endswith("-pass@1") and value == event.metrics.get(key.removesuffix("-pass@1"))
+            # A ratio of zero, or a figure that repeats the score, says nothing.
+            score, _, figure = key.rpartition("-")
+            repeats = figure in ("pass@1", "graded_mean") and math.isclose(value, event.metrics.get(score, math.nan))
             if (
                 key.startswith("eval/")
                 and key != "eval/lag_steps"

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import comb
+from math import comb, fsum
 from statistics import fmean
 
 from loguru import logger
 
-from miles_core import EvalPoint, EvalResult, Group, InputError, MilesError, RunContext, derive_seed, setting
+from miles_core import EvalPoint, EvalResult, Group, InputError, RunContext, derive_seed, setting
 from miles_core.builtin.data.prompts import all_prompts
+from miles_core.builtin.data.scores import Scores, require_a_grade
 from miles_core.builtin.data.settings import DataSettings
 
 _HELD_OUT_SPLITS = ("test", "validation")
@@ -61,35 +62,40 @@ class EvalSets:
             "top_k": settings.top_k,
         }
         sampling = dataclasses.replace(point.player.sampling, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
-        metrics: dict[str, float] = {}
         played = {}
         for name, prompts in self._sets.items():
             # The same seeds at every step, so that a change in the score comes from the weights.
             played[name] = [
                 Group.start(p.row, p, settings.n_samples, sampling, derive_seed(self._seed, name, p.row))
-                for p in prompts
+                for p in filter(None, prompts)
             ]
             await point.player.play(played[name])
-            metrics |= self._summarise(name, played[name])
+        together = [group for groups in played.values() for group in groups]
+        # A reward that raises on every reply of the starting model is probably broken. Later, the model is.
+        if point.step == 0 or not any(group.scored for group in together):
+            require_a_grade(together, f"no episode of {', '.join(played)} got a verdict from the reward.")
+        metrics: dict[str, float] = {}
+        for name, groups in played.items():
+            metrics |= self._summarise(name, groups)
         return EvalResult(metrics, played)
 
     def _summarise(self, name: str, groups: list[Group]) -> dict[str, float]:
-        episodes = [episode for group in groups for episode in group.episodes]
-        failed = [episode for episode in episodes if episode.reward is None]
-        if len(failed) == len(episodes):
-            raise MilesError(f"no episode of {name} got a verdict. {failed[-1].error}") from groups[-1].failure
-        if failed:
-            logger.warning(
-                "{}: no verdict on {} of {} episodes. {}", name, len(failed), len(episodes), failed[-1].error
-            )
-        metrics = {
-            name: fmean(fmean(group.rewards) for group in groups if group.rewards),
+        size, rows = self._settings.n_samples, len(self._sets[name])
+        scores = Scores(groups, unplayed=size * (rows - len(groups)))
+        episodes, ungraded = scores.episodes, scores.ungraded
+        if ungraded:
+            message = "{}: no verdict on {} of {} episodes, which count as not passed. {}"
+            logger.warning(message, name, len(ungraded), len(episodes), ungraded[-1].error)
+        metrics = {name: scores.mean}
+        if scores.graded:
+            metrics[f"{name}-graded_mean"] = fmean(scores.graded)
+        metrics |= {
             f"{name}-truncated_ratio": fmean(episode.status == "truncated" for episode in episodes),
-            f"{name}-none_reward_ratio": len(failed) / len(episodes),
+            f"{name}-none_reward_ratio": len(ungraded) / len(episodes),
+            f"{name}-forfeited_ratio": len(scores.forfeited) / len(episodes),
+            f"{name}-overlong_ratio": (rows - len(groups)) / rows,
         }
-        size = self._settings.n_samples
+        passed = [sum(reward >= 1 for reward in group.rewards) for group in groups]
         for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-            counted = [group.rewards for group in groups if len(group.rewards) >= k]
-            if counted:
-                metrics[f"{name}-pass@{k}"] = fmean(pass_at_k(len(r), sum(x >= 1 for x in r), k) for r in counted)
+            metrics[f"{name}-pass@{k}"] = fsum(pass_at_k(size, count, k) for count in passed) / rows
         return metrics

@@ -74,7 +74,7 @@ const report = JSON.parse(document.getElementById("data").textContent);
 const allRuns = report.runs.map((run, index) => ({ ...run, colour: runColour(index), shown: true }));
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const metricsOf = (runs) => [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sort(byName);
-const isScore = (metric) => /^eval\/(?!lag_steps$|skipped_)/.test(metric) && !/-pass@\d+$|-\w+_ratio$/.test(metric);
+const isScore = (metric) => /^eval\/(?!lag_steps$|skipped_)/.test(metric) && !/-(pass@\d+|graded_mean|\w+_ratio)$/.test(metric);
 
 function sectionOf(metric) {
   const naming = SECTIONS.find((section) => Object.hasOwn(section.named, metric));
@@ -88,9 +88,10 @@ function titleOf(metric, section) {
   return metric.slice(metric.indexOf("/") + 1).replaceAll("_", " ");
 }
 
-/** A run's only reward term, or a pass@1 of rewards that are 0 or 1, would be the same chart again. */
+/** A run's only reward term, or a pass@1 or graded mean that equals the score, would be the same chart again. */
 function repeatsAnother(metric, runs) {
-  const other = metric.startsWith("rollout/reward/") ? "rollout/reward_mean" : metric.replace(/-pass@1$/, "");
+  const score = metric.replace(/-(pass@1|graded_mean)$/, "");
+  const other = metric.startsWith("rollout/reward/") ? "rollout/reward_mean" : score;
   const values = (name) => JSON.stringify(linesOf(name, runs).map((line) => line.points));
   return other !== metric && values(metric) === values(other);
 }
