@@ -146,11 +146,6 @@ def test_a_prompt_that_holds_its_answer_is_refused(read, tmp_path):
         read(write_rows(tmp_path / "rows", [{"messages": [*CHAT, {"role": "assistant", "content": "4"}]}]))
 
 
-def test_a_rows_own_rm_type_is_not_passed_over_in_silence(read, tmp_path, logs):
-    read(write_rows(tmp_path / "rows", [{"prompt": "?", "metadata": {"rm_type": "gpqa"}}] * 2))
-    assert sum("line 1 asks for the rm_type 'gpqa'" in line for line in logs) == 1
-
-
 @pytest.fixture
 def lazily(monkeypatch, plan_of, tmp_path):
     """Builds a source that measures only two rows at the start. Prompts of more than 30 letters are too long."""

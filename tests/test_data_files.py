@@ -122,7 +122,7 @@ REFUSED = {
     "two.json": ('[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2.*more after the array"),
     "texts.json": ('["a"]', "line 1 holds a str"),
     "two-a-line.jsonl": ('{"prompt": "a"}{"prompt": "b"}', "line 1 is not valid JSON: Extra data"),
-    "alpaca.jsonl": ('{"instruction": "Add.", "input": "1, 2"}', "--input-key.*input, instruction"),
+    "two-prompts.jsonl": ('{"question": "Add.", "input": "1, 2"}', "--input-key.*input, question"),
     "late-label.jsonl": (prompted("a") + prompted("b", answer=1), "line 1 has no 'answer', but .*line 2 has"),
     "image.jsonl": (prompted([{"role": "user", "content": [{"type": "image"}]}]), "line 1.*which is not text"),
     "tools.jsonl": (prompted("a", tools='[{"name": '), "line 1: 'tools' holds"),
@@ -203,11 +203,6 @@ def test_a_narrow_float_is_not_widened():
     schema = pyarrow.schema({"prompt": pyarrow.string(), "label": pyarrow.float32()})
     rows = [{"prompt": "?", "label": label} for label in (0.1, None)]
     assert pairs(put("a.parquet", parquet(rows, schema=schema))) == [("?", 0.1), ("?", None)]
-
-
-def test_a_number_that_another_locale_reads_otherwise_is_pointed_out(logs):
-    assert pairs(put("a.csv", "prompt;label\na;1.200\n")) == [("a", "1.200")]
-    assert any("line 2: graders take a point for decimals" in line for line in logs)
 
 
 @pytest.mark.parametrize("as_text", [json.dumps, repr])

@@ -7,14 +7,20 @@ from typing import Any
 from loguru import logger
 
 from miles_core import InputError
-from miles_core.builtin.data.formats.row import Row, folded
-from miles_core.builtin.data.nested import Chat, chat_or_same, checked_prompt, from_text
-from miles_core.builtin.data.settings import INPUT_KEYS, LABEL_KEYS, METADATA_KEYS, DataSettings
+from miles_core.builtin.data.conventions import whole_prompt, with_schemas_decoded, with_usual_roles
+from miles_core.builtin.data.formats.decimals import with_decimal_point
+from miles_core.builtin.data.formats.row import Notation, Row, folded
+from miles_core.builtin.data.nested import Chat, chat_or_same, checked_prompt, from_text, holds_something, names_media
+from miles_core.builtin.data.settings import INPUT_KEYS, LABEL_KEYS, METADATA_KEYS, SHAREGPT_KEYS, DataSettings
 
 KeyPath = tuple[str, ...]
 _MISSING: Any = object()
 # Data that was prepared for verl or TRL often keeps the text that its `prompt` was made from.
 _GIVE_WAY_TO_PROMPT = {"question", "problem", "query"}
+# The columns that hold the rest of a prompt, in the rows of Alpaca and Dolly, and beside a chat.
+_COMPANIONS = {"instruction": ("input", "context", "system", "history")} | dict.fromkeys(
+    ("messages", *SHAREGPT_KEYS), ("system",)
+)
 _SCHEMAS_AS_TEXT = re.compile(r"\s*\[\s*[{\]]")
 _MOST_LAYOUTS = 4096
 
@@ -28,6 +34,8 @@ class Example:
     metadata: dict[str, Any]
     tools: Any
     template_variables: dict[str, Any]
+    columns: dict[str, Any]
+    """The row's fields, with numbers as in the label."""
 
     @property
     def origin(self) -> str:
@@ -44,6 +52,8 @@ class _Layout:
     tools: KeyPath | None
     template_variables: KeyPath | None
     others: list[str]
+    companions: list[str]
+    media: list[str]
 
 
 def _column(row: Row, name: str) -> str | None:
@@ -89,9 +99,15 @@ def _lacks(row: Row, key: str, flag: str) -> InputError:
 
 
 class Columns:
-    """Chosen by the first row, and then required of all. With a `response` column, a prompt is optional."""
+    """Chosen by the first row, and then required of all. With a `response` column, a prompt is optional.
 
-    def __init__(self, first: Row, settings: DataSettings, path: str, response: str | None = None) -> None:
+    With `for_rewards`, a label is a value to compare with. Otherwise it is a reply to learn, and stays as typed.
+    """
+
+    def __init__(
+        self, first: Row, settings: DataSettings, path: str, response: str | None = None, for_rewards: bool = True
+    ) -> None:
+        self._for_rewards = for_rewards
         self._settings, self._response, self._first = settings, response, first.origin
         self._label_keys = [key for key in LABEL_KEYS if key != folded(response or "")]
         self._input = settings.input_key or self._guess_input(first)
@@ -113,6 +129,9 @@ class Columns:
         found = {key: column for key in INPUT_KEYS if (column := _column(row, key)) is not None}
         if "prompt" in found:
             found = {key: column for key, column in found.items() if key not in _GIVE_WAY_TO_PROMPT}
+        if "instruction" in found:
+            found.pop("input", None)
+        found = {key: column for key, column in found.items() if key not in SHAREGPT_KEYS} or found
         if len(found) > 1 or (not found and self._response is None):
             listing = ", ".join(found.values() or row.fields)
             raise InputError(
@@ -137,14 +156,48 @@ class Columns:
             _path(row, "chat_template_kwargs"),
         )
         taken = {path[0] for path in paths if path and len(path) == 1} | {self._response}
-        return _Layout(*paths, [column for column in row.fields if column not in taken])
+        others = [column for column in row.fields if column not in taken]
+        companions = _COMPANIONS.get(folded(self._input or ""), ())
+        # A response that is given needs no model to see them.
+        media = [column for column in others if names_media(column) and self._response is None]
+        return _Layout(*paths, others, [column for column in others if folded(column) in companions], media)
 
-    def example(self, row: Row) -> Example:
-        fields, settings = row.fields, self._settings
-        if (layout := self._layouts.get(columns := tuple(fields))) is None:
+    def _layout_of(self, row: Row) -> _Layout:
+        if (layout := self._layouts.get(columns := tuple(row.fields))) is None:
             if len(self._layouts) > _MOST_LAYOUTS:
                 self._layouts.clear()
             layout = self._layouts[columns] = self._layout(row)
+        return layout
+
+    def example(self, row: Row) -> Example:
+        """What the row means, by the conventions of its format."""
+        example, layout = self.as_written(row), self._layout_of(row)
+        for column in layout.media:
+            if holds_something(row.fields[column]):
+                raise InputError(
+                    f"{row.origin} has {column!r}, but the model can be shown only text, and would train without it. "
+                    "If it is not for the model, move it into the row's metadata, or rename the column."
+                )
+        try:
+            if path := layout.content:
+                if layout.companions:
+                    companions = {folded(column): row.fields[column] for column in layout.companions}
+                    as_chat = not isinstance(example.content, str)
+                    example.content = whole_prompt(checked_prompt(_at(row, path)), companions, as_chat)
+                if not isinstance(example.content, str):
+                    example.content = with_usual_roles(example.content)
+            if (path := layout.tools) and example.tools:
+                example.tools = with_schemas_decoded(example.tools)
+            if row.notations and self._for_rewards:
+                path = layout.label
+                _use_decimal_points(example, row.notations, layout)
+        except ValueError as error:
+            raise InputError(f"{row.origin}: {'.'.join(path or ())!r} {error}.") from None
+        return example
+
+    def as_written(self, row: Row) -> Example:
+        """What the chosen columns hold. Checkpoints know a row by this, so a change to it stops them from resuming."""
+        fields, settings, layout = row.fields, self._settings, self._layout_of(row)
         content: str | Chat = ""
         label = tools = None
         metadata = {name: fields[name] for name in layout.others if fields[name] is not None} if layout.others else {}
@@ -167,13 +220,30 @@ class Columns:
             raise InputError(f"{row.origin}: {'.'.join(path or ())!r} {error}.") from None
         if (settings.apply_chat_template or tools) and isinstance(content, str):
             content = [{"role": "user", "content": content}]
-        return Example(row, content, label, metadata, tools, variables)
+        return Example(row, content, label, metadata, tools, variables, fields)
 
     @staticmethod
     def _required(row: Row, path: KeyPath, flag: str) -> Any:
         if (value := row.fields[path[0]] if len(path) == 1 else _at(row, path)) is _MISSING:
             raise _lacks(row, ".".join(path), flag)
         return value
+
+
+def _use_decimal_points(example: Example, notations: dict[str, Notation], layout: _Layout) -> None:
+    """In the label, and in the columns of nothing but numbers with decimal commas. Raises ValueError."""
+    cells = example.row.fields
+    numbers = {
+        column: with_decimal_point(cells[column], notation)
+        for column, notation in notations.items()
+        if notation.comma and not notation.point and not notation.has_text
+    }
+    if layout.label and (column := layout.label[0]) in notations and example.label == cells[column]:
+        numbers[column] = example.label = with_decimal_point(example.label, notations[column])
+    example.columns = cells | numbers
+    for column in layout.others:
+        # The metadata's own entry of that name goes before the column.
+        if column in numbers and example.metadata[column] == cells[column]:
+            example.metadata[column] = numbers[column]
 
 
 def _nested(value: Any, kind: type, wanted: str) -> Any:

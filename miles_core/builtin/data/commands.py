@@ -8,12 +8,14 @@ from typing import Any
 
 from loguru import logger
 
-from miles_core import Group, InputError, MilesError, RunContext, Sampling
+from miles_core import Group, InputError, RunContext, Sampling
 from miles_core.builtin.data.columns import Columns, Example, find
+from miles_core.builtin.data.conventions import with_usual_roles
 from miles_core.builtin.data.formats.row import Row
 from miles_core.builtin.data.nested import chat_or_same, checked_message
 from miles_core.builtin.data.prompts import Examples, PromptMaker, all_prompts
 from miles_core.builtin.data.rows import read_rows
+from miles_core.builtin.data.scores import Scores, require_a_grade
 from miles_core.builtin.data.settings import RESPONSE_KEYS, DataSettings
 
 _GRADED_AT_ONCE = 64
@@ -28,7 +30,7 @@ async def show_data(arguments: list[str], context: RunContext) -> None:
     """With a model, the prompts are rendered and tokenised, as in training."""
     settings, shown = context.config.section(DataSettings), 0
     if context.config.model.path is not None:
-        for prompt in all_prompts(arguments[0], settings, context):
+        for prompt in filter(None, all_prompts(arguments[0], settings, context)):
             fields = {"row": prompt.row, "prompt": prompt.text, "label": prompt.label, "tokens": len(prompt.token_ids)}
             _print(fields, metadata=prompt.metadata)
             shown += 1
@@ -57,13 +59,16 @@ async def score_file(arguments: list[str], context: RunContext) -> None:
         await asyncio.gather(*map(context.rewards.score, batch := groups[start : start + _GRADED_AT_ONCE]))
         for group in batch:
             (episode,) = group.episodes
-            verdict = {"error": episode.error} if episode.reward is None else {"terms": episode.reward_terms}
-            _print({"row": group.id, "reward": episode.reward, **verdict})
-    rewards = [reward for group in groups for reward in group.rewards]
-    if not rewards:
-        raise MilesError(f"No row got a verdict. {groups[-1].episodes[0].error}") from groups[-1].failure
-    failed = len(groups) - len(rewards)
-    logger.info("Mean reward: {:.6g}. Rows: {}, of which {} got no verdict.", fmean(rewards), len(groups), failed)
+            is_graded = episode.reward is not None and not episode.forfeited
+            verdict = {"terms": episode.reward_terms} if is_graded else {"error": episode.error}
+            _print({"row": group.id, "reward": episode.reward, **verdict}, forfeited=episode.forfeited)
+    require_a_grade(groups, "No row got a verdict from the reward.")
+    scores = Scores(groups)
+    summary = f"Mean reward: {scores.mean:.6g}. Rows: {len(groups)}"
+    if len(scores.graded) < len(groups):
+        summary += f", of which {len(scores.ungraded)} got no verdict and {len(scores.forfeited)} were forfeited. "
+        summary += f"Mean of the {len(scores.graded)} graded: {fmean(scores.graded):.6g}"
+    logger.info("{}.", summary)
 
 
 def _response(row: Row, name: str) -> str:
@@ -71,8 +76,9 @@ def _response(row: Row, name: str) -> str:
         raise InputError(f"{row.origin} has no {name!r} to grade. It has: {', '.join(row.fields):.500}.")
     try:
         response = chat_or_same(row.fields[path[0]])
-        if isinstance(response, list) and response and (last := checked_message(response[-1]))["role"] == "assistant":
-            response = last.get("content") or ""
+        if isinstance(response, list) and response and isinstance(response[-1], dict):
+            (last,) = with_usual_roles([checked_message(response[-1])])
+            response = last.get("content") or "" if last["role"] == "assistant" else response
     except ValueError as error:
         raise InputError(f"{row.origin}: {name!r} {error}.") from None
     if not isinstance(response, str):

@@ -3,7 +3,10 @@
 from typing import Any
 
 from miles_core import InputError, ModelInfo, Prompt
+from miles_core.builtin.data.chats import with_calls_fitted
 from miles_core.builtin.data.columns import Example
+from miles_core.builtin.data.conventions import with_usual_roles
+from miles_core.builtin.data.nested import Chat, checked_message
 from miles_core.builtin.data.prompts import template_arguments
 from miles_core.builtin.data.settings import DataSettings
 
@@ -38,13 +41,14 @@ def _turns(example: Example, settings: DataSettings, model: ModelInfo) -> list[t
     if isinstance(chat, str):
         return [(chat, chat + _text_of(example))]
     if chat[-1]["role"] != "assistant" and label is not None:
-        chat = chat + (label if _is_a_chat(label) else [{"role": "assistant", "content": _text_of(example)}])
+        chat = chat + _replies(example)
 
     def rendered(messages: list[dict[str, Any]], is_open: bool = False) -> str:
-        arguments = template_arguments(example, settings) | {"add_generation_prompt": is_open}
-        return model.render_chat(messages, **arguments)
+        ending = {"add_generation_prompt": is_open, "continue_final_message": False}
+        return model.render_chat(messages, **template_arguments(example, settings) | ending)
 
     places = [place for place, message in enumerate(chat) if place and _is_trained(message)]
+    chat = with_calls_fitted(chat[: max(places, default=0) + 1], rendered)
     turns = [(rendered(chat[:place], is_open=True), rendered(chat[: place + 1])) for place in places]
     for place, (_, after) in zip(places, turns, strict=True):
         if chat[place].get("tool_calls") and after == rendered([*chat[:place], _without_calls(chat[place])]):
@@ -61,8 +65,14 @@ def _without_calls(message: dict[str, Any]) -> dict[str, Any]:
     return {"content": ""} | {key: value for key, value in message.items() if key != "tool_calls" and value is not None}
 
 
-def _is_a_chat(label: Any) -> bool:
-    return isinstance(label, list) and all(isinstance(message, dict) and "role" in message for message in label)
+def _replies(example: Example) -> Chat:
+    label = example.label
+    if not (isinstance(label, list) and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in label)):
+        return [{"role": "assistant", "content": _text_of(example)}]
+    try:
+        return with_usual_roles([checked_message(message) for message in label])
+    except ValueError as error:
+        raise InputError(f"{example.origin}: the reply (--label-key) {error}.") from None
 
 
 def _is_trained(message: dict[str, Any]) -> bool:

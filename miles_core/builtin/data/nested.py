@@ -7,11 +7,23 @@ import unicodedata
 from typing import Any, cast
 
 from miles_core.builtin.data.formats.json_rows import DECODER
-from miles_core.builtin.data.formats.row import MAX_DEPTH, is_too_deep
+from miles_core.builtin.data.formats.row import MAX_DEPTH, folded, is_too_deep
 
-Chat = list[dict[str, Any]]
+Message = dict[str, Any]
+Chat = list[Message]
+OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SPEAKERS = _ROLES | {*OTHER_ROLES, "function_call"}
+_MEDIA = re.compile(
+    r"(decoded_)?(image|img|audio|video)s?(_?(url|path|file|bytes|base64|[0-9]+)s?)?|multi_?modal_(inputs|data)"
+)
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](?:(?:role|content)["']\s*:|from["']\s*:\s*["']\w+["']\s*,\s*["']value["'])"""
+)
 # Python takes `['a' 'b']`, as numpy prints it, for one text.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _TEXTS = re.compile(rf"""{_QUOTED}(?P<runs_on>\s*["'])?""")
@@ -56,12 +68,44 @@ def _encodable(text: str) -> str:
     return text
 
 
-def checked_message(message: Any) -> dict[str, Any]:
+def names_media(name: str) -> bool:
+    return bool(_MEDIA.fullmatch(folded(name)))
+
+
+def holds_something(value: Any) -> bool:
+    """A table spells an empty value in several ways."""
+    if isinstance(value, list):
+        return any(map(holds_something, value))
+    return value.strip() not in ("", "[]", "{}", "null", "None") if isinstance(value, str) else value not in (None, {})
+
+
+def _tidied(role: str) -> str:
+    return unicodedata.normalize("NFKC", role).strip(" .:").lower()
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> Message:
+    if (speaker := _tidied(str(turn["from"]))) not in _SPEAKERS:
+        raise ValueError(f"holds a turn from {turn['from']!r:.80}, which is none of {', '.join(sorted(_SPEAKERS))}")
+    return {"role": speaker, "content": turn.get("value")} | {
+        k: v for k, v in turn.items() if k not in ("from", "value")
+    }
+
+
+def checked_message(message: Any) -> Message:
+    if type(message) is dict and "from" in message and "role" not in message:
+        message = _from_sharegpt(message)
     role, content = (message.get("role"), message.get("content")) if type(message) is dict else (None, None)
-    if type(role) is not str or not role or (content is None and not message.get("tool_calls")):
+    if (
+        type(role) is not str
+        or not role
+        or (content is None and not (message.get("tool_calls") or message.get("function_call")))
+    ):
         raise ValueError(f"holds {message!r:.80}, which is not a message with a role and content")
+    for key in message if len(message) > 2 else ():
+        if names_media(key) and holds_something(message[key]):
+            raise ValueError(f"holds a message with {key!r}, but the model can be shown only text")
     # A template would print `User` as it stands, or pass the message over.
-    if role not in _ROLES and (usual := unicodedata.normalize("NFKC", role).strip(" .:").lower()) in _ROLES:
+    if role not in _ROLES and (usual := _tidied(role)) in _ROLES:
         message = message | {"role": usual}
     if type(content) is str:
         _encodable(content)
@@ -69,9 +113,9 @@ def checked_message(message: Any) -> dict[str, Any]:
         # The template of a text model would print a list of parts as Python does.
         parts: list[Any] = content if isinstance(content, list) else [None]
         if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in parts):
-            raise ValueError(f"holds the content {content!r:.80}, which is not text")
+            raise ValueError(f"holds the content {content!r:.80}, which is not text. The model can be shown only text")
         message = message | {"content": _encodable("".join(part["text"] for part in parts))}
-    return cast("dict[str, Any]", message)
+    return cast("Message", message)
 
 
 def plain_text(prompt: str | Chat) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 from loguru import logger
 
 from miles_core import InputError, MilesError, ModelInfo, Prompt, RunContext
+from miles_core.builtin.data.chats import render_prompt, with_calls_fitted
 from miles_core.builtin.data.columns import Columns, Example
-from miles_core.builtin.data.nested import plain_text
+from miles_core.builtin.data.nested import Chat, plain_text
 from miles_core.builtin.data.rows import read_rows
 from miles_core.builtin.data.settings import DataSettings
 
@@ -27,12 +28,14 @@ class Examples:
     columns: Columns
     """Known from the first row on."""
 
-    def __init__(self, path: str, settings: DataSettings, splits: Sequence[str] = ("train",)) -> None:
-        self._path, self._settings, self._splits = path, settings, splits
+    def __init__(
+        self, path: str, settings: DataSettings, splits: Sequence[str] = ("train",), for_rewards: bool = True
+    ) -> None:
+        self._path, self._settings, self._splits, self._for_rewards = path, settings, splits, for_rewards
 
     def __iter__(self) -> Iterator[Example]:
         rows = read_rows(self._path, self._settings.likely_columns, self._splits)
-        self.columns = Columns(first := next(rows), self._settings, self._path)
+        self.columns = Columns(first := next(rows), self._settings, self._path, for_rewards=self._for_rewards)
         yield self.columns.example(first)
         yield from map(self.columns.example, rows)
 
@@ -42,13 +45,9 @@ class PromptMaker:
 
     def __init__(self, settings: DataSettings, context: RunContext, convert: Converter | None = None) -> None:
         self._settings, self._context, self._convert = settings, context, convert
-        self._rewards = set(context.config.providers.get("reward", ()))
-        self._keeps_original = bool(self._rewards & _REWARDS_OF_THE_ORIGINAL)
-        self._points_out_rm_type = bool(self._rewards) and "custom_rm" not in self._rewards
+        self._keeps_original = not _REWARDS_OF_THE_ORIGINAL.isdisjoint(context.config.providers.get("reward", ()))
         # Another episode may add a turn first, and `miles data` also shows what is for fine-tuning.
-        self._needs_open_turn = context.config.providers.get("episode") == ("single_turn",) and not (
-            settings.chat_template_kwargs.get("continue_final_message")
-        )
+        self._needs_open_turn = context.config.providers.get("episode") == ("single_turn",)
 
     @property
     def limit(self) -> int:
@@ -63,12 +62,13 @@ class PromptMaker:
         return prompt if length <= limit else None
 
     def render(self, row: int, example: Example) -> tuple[Prompt, int]:
-        model = self._context.model
+        model, chat, arguments = self._context.model, None, template_arguments(example, self._settings)
         try:
             if self._convert is not None:
                 return self._convert(row, example, self._settings, model)
             if not isinstance(text := example.content, str):
-                text = model.render_chat(text, **template_arguments(example, self._settings))
+                chat = with_calls_fitted(text, lambda messages: render_prompt(messages, arguments, model))
+                text = render_prompt(chat, arguments, model)
             token_ids = model.encode_prompt(text)
         except InputError:
             raise
@@ -76,10 +76,13 @@ class PromptMaker:
             raise InputError(f"{example.origin} cannot be rendered and tokenised: {error}") from None
         if not token_ids or max(token_ids) >= model.vocab_size:
             raise InputError(f"{example.origin} gives no tokens, or one that is outside the model's vocabulary.")
-        return self._checked(row, example, text, token_ids), len(token_ids)
+        return self._checked(row, example, text, token_ids, chat, arguments), len(token_ids)
 
     def unrendered(self, row: int, example: Example) -> Prompt:
-        return self._checked(row, example, plain_text(example.content), [])
+        chat = None if isinstance(example.content, str) else example.content
+        return self._checked(
+            row, example, plain_text(example.content), [], chat, template_arguments(example, self._settings)
+        )
 
     def check_quickly(self, row: int, example: Example) -> None:
         """What can be checked without the tokenizer."""
@@ -93,19 +96,19 @@ class PromptMaker:
             # It may have no reply to fine-tune on.
             self.render(row, example)
 
-    def _checked(self, row: int, example: Example, text: str, token_ids: list[int]) -> Prompt:
-        content, metadata = example.content, example.metadata
-        if self._needs_open_turn and not isinstance(content, str) and content[-1]["role"] == "assistant":
+    def _checked(
+        self, row: int, example: Example, text: str, token_ids: list[int], chat: Chat | None, arguments: dict[str, Any]
+    ) -> Prompt:
+        metadata, is_continued = example.metadata, arguments.get("continue_final_message")
+        if self._needs_open_turn and chat and chat[-1]["role"] == "assistant" and not is_continued:
             raise InputError(
                 f"{example.origin}: the prompt ends with the assistant's turn, which would give the answer away. "
-                "Remove that turn, or fine-tune on it with --loss-type sft_loss."
+                "Remove that turn, or fine-tune on it with --loss-type sft_loss. To have the model go on with it, set "
+                "continue_final_message in --apply-chat-template-kwargs or in the row's chat_template_kwargs."
             )
-        if self._points_out_rm_type and (own := metadata.get("rm_type")) and str(own) not in self._rewards:
-            self._points_out_rm_type = False
-            logger.warning("{} asks for the rm_type {!r:.80}, but all rows get the run's reward.", example.origin, own)
         if self._keeps_original:
-            metadata = metadata | {ORIGINAL: {"prompt": content, "columns": example.row.fields}}
-        prompt = Prompt(row, text, token_ids, example.label, metadata, None if isinstance(content, str) else content)
+            metadata = metadata | {ORIGINAL: {"prompt": example.content, "columns": example.columns}}
+        prompt = Prompt(row, text, token_ids, example.label, metadata, chat, template_arguments=arguments)
         self._context.rewards.check_prompt(prompt, example.origin)
         return prompt
 
@@ -123,17 +126,25 @@ class PromptMaker:
 
 
 def template_arguments(example: Example, settings: DataSettings) -> dict[str, Any]:
-    return {"tools": example.tools, **settings.chat_template_kwargs, **example.template_variables}
+    """What the row's chat is rendered with. A text gets them too, for an episode that makes a chat of it."""
+    tools = {"tools": example.tools} if example.tools else {}
+    arguments = {**tools, **settings.chat_template_kwargs, **example.template_variables}
+    if arguments.get("continue_final_message"):
+        if not isinstance(example.content, str) and example.content[-1]["role"] == "assistant":
+            arguments["add_generation_prompt"] = False
+        elif arguments.get("add_generation_prompt", True):
+            # The flag is for all rows, and this one has begun no reply.
+            del arguments["continue_final_message"]
+    return arguments
 
 
 def all_prompts(
     path: str, settings: DataSettings, context: RunContext, splits: Sequence[str] = ("train",)
-) -> Iterator[Prompt]:
-    """Every row, checked and tokenised, but for those that are too long."""
+) -> Iterator[Prompt | None]:
+    """Every row, checked and tokenised. None stands for one that is too long."""
     maker, too_long, count = PromptMaker(settings, context), [], 0
     for count, example in enumerate(Examples(path, settings, splits), 1):
         if (prompt := maker.make(count - 1, example)) is None:
             too_long.append(example.origin)
-        else:
-            yield prompt
+        yield prompt
     maker.report(path, too_long, count)

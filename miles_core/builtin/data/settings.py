@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from miles_core import setting
 
-INPUT_KEYS = ("prompt", "messages", "input", "instruction", "question", "problem", "query")
+SHAREGPT_KEYS = ("conversations", "conversation")
+INPUT_KEYS = ("prompt", "messages", "input", "instruction", "question", "problem", "query", *SHAREGPT_KEYS)
 LABEL_KEYS = (
     "label",
     "reward_model.ground_truth",
@@ -58,7 +59,7 @@ class DataSettings:
     )
     max_prompt_len: int | None = setting(
         None,
-        "Longer prompts are left out and counted. Unset: the context less one.",
+        "Longer prompts are left out and counted. In an evaluation they do not pass. Unset: the context less one.",
         flag="--rollout-max-prompt-len",
         minimum=1,
     )

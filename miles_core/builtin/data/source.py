@@ -11,9 +11,9 @@ from loguru import logger
 
 from miles_core import InputError, Prompt, RunContext, derive_seed
 from miles_core.builtin.data.columns import Example
-from miles_core.builtin.data.prompts import Converter, Examples, PromptMaker
+from miles_core.builtin.data.formats.store import RowStore
+from miles_core.builtin.data.prompts import Converter, Examples, PromptMaker, template_arguments
 from miles_core.builtin.data.settings import DataSettings
-from miles_core.builtin.data.store import RowStore
 
 # Beyond either, a row is rendered and tokenised only when it is drawn.
 EAGER_ROWS, EAGER_BYTES = 10_000, 10_000_000
@@ -24,7 +24,7 @@ class FileSource:
 
     def __init__(self, settings: DataSettings, context: RunContext, convert: Converter | None = None) -> None:
         assert settings.path is not None
-        self._path, self._shuffle, self._config = settings.path, settings.shuffle, context.config
+        self._path, self._settings, self._config = settings.path, settings, context.config
         self._maker, self._rows = PromptMaker(settings, context, convert), RowStore()
         self._order: tuple[int, Sequence[int]] | None = None
         self._position = self._passed_over = self._found_too_long = 0
@@ -32,7 +32,8 @@ class FileSource:
         self._digest, self._gaps = hashlib.sha256(), ""
         self._rendering: list[Any] | None = None
 
-        examples, too_long, measured = Examples(settings.path, settings), dict[int, str](), 0
+        examples = Examples(settings.path, settings, for_rewards=convert is None)
+        too_long, measured = dict[int, str](), 0
         for row, example in enumerate(examples):
             # At least one must fit, or drawing would never end.
             if row == measured and (len(too_long) == row or (row < EAGER_ROWS and self._rows.size < EAGER_BYTES)):
@@ -64,7 +65,7 @@ class FileSource:
             if self._position < len(self._rows) and prompt is None:
                 self._gaps += f"{self._position} "
             elif self._position < len(self._rows):
-                self._digest.update(_identity(row, example))
+                self._digest.update(self._identity(row))
             self._position += 1
             if prompt is not None:
                 self._rendering = self._rendering or [row, _tokens_digest(prompt)]
@@ -84,9 +85,14 @@ class FileSource:
     def _example(self, row: int) -> Example:
         return self._columns.example(self._rows[row])
 
+    def _identity(self, row: int) -> bytes:
+        example = self._columns.as_written(self._rows[row])
+        parts = [row, example.content, example.label, example.metadata, example.tools, example.template_variables]
+        return json.dumps(parts, sort_keys=True).encode()
+
     def _row_at(self, position: int) -> int:
         epoch, place = divmod(position, len(self._rows))
-        if not self._shuffle:
+        if not self._settings.shuffle:
             return place
         if self._order is None or self._order[0] != epoch:
             order = array("Q", range(len(self._rows)))
@@ -105,6 +111,7 @@ class FileSource:
             "digest": self._digest.hexdigest(),
             "gaps": self._gaps,
             "rendering": self._rendering,
+            "follows_conventions": True,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -113,17 +120,27 @@ class FileSource:
         digest, gaps = hashlib.sha256(), set(map(int, state["gaps"].split()))
         for earlier in range(min(position, count)):
             if earlier not in gaps:
-                digest.update(_identity(row := self._row_at(earlier), self._example(row)))
+                digest.update(self._identity(self._row_at(earlier)))
         is_resized = count != state["rows"]
         if digest.hexdigest() != state["digest"] or (is_resized and position > min(count, state["rows"])):
             cause = f"there were {state['rows']}, and now are {count}" if is_resized else "one that was drawn differs"
             raise self._refusal(f"{cause}. Rows that were not drawn yet may be edited in place")
-        if state["rendering"] is not None:
-            row, tokens = state["rendering"]
-            if _tokens_digest(self._maker.render(row, self._example(row))[0]) != tokens:
+        if (rendering := state["rendering"]) is not None:
+            row, stored = rendering
+            rendering = [row, _tokens_digest(self._maker.render(row, self._example(row))[0])]
+            if rendering[1] != stored and (state.get("follows_conventions") or not self._needs_conventions(row)):
                 raise self._refusal("the chat template, its variables or the tokenizer give other tokens")
         self._position, self._passed_over, self._digest = position, state["passed_over"], digest
-        self._gaps, self._rendering = state["gaps"], state["rendering"]
+        self._gaps, self._rendering = state["gaps"], rendering
+
+    def _needs_conventions(self, row: int) -> bool:
+        """Whether its tokens may be other than the first release made of it, which rendered rows as written."""
+        example, written = self._example(row), self._columns.as_written(self._rows[row])
+        if (example.content, example.tools) != (written.content, written.tools):
+            return True
+        chat = [] if isinstance(example.content, str) else example.content
+        is_continued = chat and "continue_final_message" in template_arguments(example, self._settings)
+        return bool(is_continued) or any(message.get("tool_calls") for message in chat)
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(
@@ -133,11 +150,6 @@ class FileSource:
 
     def close(self) -> None:
         self._rows.close()
-
-
-def _identity(row: int, example: Example) -> bytes:
-    parts = [row, example.content, example.label, example.metadata, example.tools, example.template_variables]
-    return json.dumps(parts, sort_keys=True).encode()
 
 
 def _tokens_digest(prompt: Prompt) -> str:

@@ -1,7 +1,6 @@
 """CSV and TSV. Every cell stays text, so that `027` and `1.10` are what was typed."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,11 +12,11 @@ from loguru import logger
 
 from miles_core import InputError
 from miles_core.builtin.data.formats import row as limits
+from miles_core.builtin.data.formats.decimals import with_notations
 from miles_core.builtin.data.formats.row import Row, check_text, folded
 
 _HEADER_WITHIN_LINES = 30
 _TOTALS = ("total", "totals", "grand total", "sum")
-_POINT_OR_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _QUOTING = 'Put a cell that holds a separator, a quote or a line break in quotes, and write its own quotes as "".'
 
 
@@ -38,14 +37,19 @@ def table_rows(stream: TextIO, path: str, likely_columns: Collection[str], separ
     if (header := _find_header(top, {folded(name) for name in likely_columns}, separators)) is None:
         return
     _check_title(top[: header.line], header, place)
+    rows = _rows(chain(top[header.line :], lines), header, place)
+    yield from with_notations(rows) if header.separator == ";" else rows
+
+
+def _rows(lines: Iterator[str], header: _Header, place: str) -> Iterator[Row]:
     # Elsewhere, spaces at the start of a cell are part of its text.
     is_spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:] if cell)
-    records = _records(chain(top[header.line :], lines), header, is_spaced, place)
+    records = _records(lines, header, is_spaced, place)
     number, cells = next(records)
     names = [cell.strip() for cell in cells]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{place} {number} has the column {repeated[0]!r:.80} twice.")
-    width, has_unnamed, may_mislead = len(names), "" in names, header.separator == ";"
+    width, has_unnamed = len(names), "" in names
     header_cells, row = cells, None
     for number, cells in records:
         if len(cells) != width:
@@ -58,9 +62,6 @@ def table_rows(stream: TextIO, path: str, likely_columns: Collection[str], separ
         row = Row(dict(zip(names, cells, strict=True)), place, number)
         if has_unnamed:
             _drop_unnamed(row, names, cells)
-        if may_mislead and (cell := next(filter(_POINT_OR_THOUSANDS.fullmatch, cells), "")):
-            may_mislead = False
-            logger.warning("{}: graders take a point for decimals and a comma for thousands. See {}.", row.origin, cell)
         yield row
     if row is not None and width > 1 and folded(next(filter(str.strip, cells))).rstrip(":") in _TOTALS:
         raise InputError(f"{row.origin} looks like a row of totals, not like data. Remove it.")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import IO
 
 from miles_core import InputError
-from miles_core.builtin.data.formats.row import Row
+from miles_core.builtin.data.formats.row import Notation, Row
 
 
 class RowStore:
@@ -18,7 +18,7 @@ class RowStore:
         self._file = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115
         self.close = weakref.finalize(self, _discard, self._file)
         self._ends = array("Q", [0])
-        self._places: list[str] = []
+        self._files: list[tuple[str, dict[str, Notation] | None]] = []
         self.size = 0
         """In bytes."""
 
@@ -26,10 +26,10 @@ class RowStore:
         return len(self._ends) - 1
 
     def append(self, row: Row) -> None:
-        if not self._places or self._places[-1] != row.place:
-            self._places.append(row.place)
+        if not self._files or self._files[-1][0] != row.place:
+            self._files.append((row.place, row.notations))
         try:
-            self.size += self._file.write(marshal.dumps((row.fields, len(self._places) - 1, row.number)))
+            self.size += self._file.write(marshal.dumps((row.fields, len(self._files) - 1, row.number)))
         except OSError as error:
             raise InputError(
                 f"Cannot keep a copy of the data in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
@@ -38,8 +38,9 @@ class RowStore:
 
     def __getitem__(self, index: int) -> Row:
         self._file.seek(start := self._ends[index])
-        fields, place, number = marshal.loads(self._file.read(self._ends[index + 1] - start))
-        return Row(fields, self._places[place], number)
+        fields, file, number = marshal.loads(self._file.read(self._ends[index + 1] - start))
+        place, notations = self._files[file]
+        return Row(fields, place, number, notations)
 
 
 def _discard(file: IO[bytes]) -> None:
