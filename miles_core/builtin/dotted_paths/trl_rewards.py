@@ -69,9 +69,9 @@ def check_functions(config: Config) -> None:
 
 
 def _original(prompt: Prompt) -> tuple[Any, dict[str, Any]]:
-    """The prompt before its template, and the row's columns. A plugin's source has only a label and metadata."""
+    """The prompt before its template, and the row's columns. Of a plugin's source, label and metadata are those."""
     if (original := prompt.metadata.get(ORIGINAL)) is None:
-        return prompt.text, {"label": prompt.label, **prompt.metadata}
+        return prompt.messages or prompt.text, {"label": prompt.label, **prompt.metadata}
     columns = {name: value for name, value in original["columns"].items() if name not in ("prompt", "completion")}
     return original["prompt"], columns
 
@@ -95,6 +95,7 @@ class TrlRewards:
 
     async def score_group(self, episodes: Sequence[Episode]) -> list[float | None]:
         totals: list[float | None] = [None] * len(episodes)
+        gave_nan: set[int] = set()
         for function in self._functions:
             arguments = self._arguments(episodes)
             if function.accepted is not None:
@@ -107,10 +108,14 @@ class TrlRewards:
             for index, (episode, result) in enumerate(zip(episodes, results, strict=True)):
                 if isinstance(result, str | bytes):
                     raise TypeError(f"{function.name} returned the text {result!r:.80} as a reward")
-                if result is not None and not math.isnan(value := float(result)):
-                    episode.reward_terms[f"trl/{function.name}"] = value
+                if result is not None and math.isnan(value := float(result)):
+                    gave_nan.add(index)
+                elif result is not None:
+                    if math.isfinite(value):
+                        episode.reward_terms[f"trl/{function.name}"] = value
                     totals[index] = (totals[index] or 0.0) + function.weight * value
-        return totals
+        # The core tells whether the reply caused a NaN, and so is a wrong answer.
+        return [math.nan if total is None and index in gave_nan else total for index, total in enumerate(totals)]
 
     def _arguments(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:
