@@ -14,7 +14,7 @@ SIDE_BY_SIDE = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesse
 # Without bytecode, each process that imports torch or SGLang compiles it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install sglang quickstart test test-all acceptance lint docs dist benchmark gpu
+.PHONY: install programs sglang quickstart test test-all acceptance lint docs dist benchmark gpu
 
 install: $(VENV)/installed
 
@@ -23,6 +23,9 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt $(wildcard plugins/*/pypr
 	$(BIN)/pip install --quiet $$(grep '^torch==' requirements-dev.txt)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	touch $@
+
+programs:
+	.ci/install-programs
 
 sglang: .venv-sglang-$(SGLANG)/installed
 
@@ -42,10 +45,10 @@ quickstart: install
 test: install
 	$(SIDE_BY_SIDE) $(ARGS)
 
-test-all: install sglang .venv-triton/installed
+test-all: programs install sglang .venv-triton/installed
 	$(call WITH_SGLANG,$(SGLANG)) $(SIDE_BY_SIDE) -m "integration and not acceptance" $(ARGS)
 
-acceptance: install sglang .venv-sglang-1.0.1/installed
+acceptance: programs install sglang .venv-sglang-1.0.1/installed
 	$(call WITH_SGLANG,$(SGLANG)) $(BIN)/pytest -m acceptance -o faulthandler_timeout=0 $(ARGS)
 
 lint: install

@@ -15,7 +15,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium")
-    assert chromium, "These tests need chromium on the PATH."
+    assert chromium, "These tests need chromium on the PATH. `make programs` installs it."
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
         yield playwright.chromium.launch(executable_path=chromium, args=flags)

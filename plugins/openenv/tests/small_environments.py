@@ -118,12 +118,41 @@ class Python(Adding):
         return Heard(text=printed.getvalue(), reward=0.5)
 
 
+class Command(openenv.Action):
+    action_type: str = "exec"
+    command: str = ""
+
+
+class Printed(openenv.Observation):
+    instruction: str = ""
+    output: str = ""
+    info: dict = Field(default_factory=dict)
+
+
+class Terminal(Adding):
+    """Answers as the server of terminal tasks does, but runs nothing. It asks for `touch done`."""
+
+    def reset(self, task_id="", **_):
+        self.task, self.commands = task_id, []
+        return Printed(instruction="Do it.")
+
+    def step(self, action, **_):
+        if action.action_type == "evaluate":
+            harness = "guessing" if self.task == "broken" else "tests/test.sh"
+            return Printed(done=True, reward="touch done" in self.commands, info={"harness": harness})
+        if action.command == "yes":
+            return Printed(done=True, reward=0, info={"cap": "output"})
+        self.commands.append(action.command)
+        return Printed(output=f"ran {action.command}\n", info={"exit_code": int(action.command == "false")})
+
+
 python = openenv.create_fastapi_app(Python, Code, Heard)
 
 if __name__ == "__main__":
     app = FastAPI()
     app.mount("/adding", openenv.create_fastapi_app(Adding, Say, Heard, max_concurrent_envs=64))
     app.mount("/two", openenv.create_fastapi_app(Adding, Say, Heard, max_concurrent_envs=2))
+    app.mount("/terminal", openenv.create_fastapi_app(Terminal, Command, Printed, max_concurrent_envs=8))
     safe = openenv.create_fastapi_app(Safe, openenv.CallToolAction, openenv.CallToolObservation, max_concurrent_envs=8)
     app.mount("/safe", safe)
     app.get("/counts")(lambda: counts)

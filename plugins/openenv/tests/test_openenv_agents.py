@@ -10,7 +10,7 @@ import openai
 import pytest
 from miles_plugin_openenv import InvalidAction, SandboxError
 from miles_plugin_openenv.agents import AgentFailed
-from playing import episodes, new_episode, play, policy_saying, side_by_side, trained, transcript, write_task
+from playing import episodes, new_episode, play, policy_saying, side_by_side, small_servers, trained, transcript
 
 from miles_core import InputError, MilesError
 from miles_core.rollout.policy import episode_clock
@@ -169,11 +169,14 @@ def test_an_agent_cannot_hide_the_engines_failure():
 
 
 @pytest.fixture(scope="module")
-def in_terminal(tmp_path_factory):
-    tasks = tmp_path_factory.mktemp("tasks")
-    write_task(tasks / "plain")
-    write_task(tasks / "broken", "exit 1")
-    settings = {"bubblewrap.tasks": str(tasks), "bubblewrap.output_kb": 16, "openenv.forfeit_reward": -1}
+def url():
+    with small_servers() as (url, _):
+        yield url
+
+
+@pytest.fixture(scope="module")
+def in_terminal(url):
+    settings = {"openenv_server.url": f"{url}/terminal", "openenv.actions": "terminal", "openenv.forfeit_reward": -1}
 
     def play_actions(actions, result=None, catching=(), task="plain"):
         async def agent(client, session, **_):
@@ -192,9 +195,9 @@ def in_terminal(tmp_path_factory):
         yield play_actions
 
 
-def test_an_agent_with_a_sandbox(in_terminal):
+def test_an_agent_with_an_environment(in_terminal):
     assert [in_terminal([action]) for action in (SOLVE, JUDGE)] == [(1, "by_agent"), (0, "by_agent")]
-    with pytest.raises(SandboxError, match="left no number"):
+    with pytest.raises(SandboxError, match="gave no verdict"):
         in_terminal([JUDGE], 0, catching=SandboxError, task="broken")
 
 

@@ -14,7 +14,7 @@ import traceback
 import pytest
 from loguru import logger
 from miles_plugin_openenv import Sandbox, SandboxError, Throttled
-from miles_plugin_openenv.sandboxes import enclosure
+from miles_plugin_openenv.sandboxes import bubblewrap, enclosure
 from miles_plugin_openenv.sandboxes.pool import Pool
 from miles_plugin_openenv.settings import SandboxSettings
 from playing import HERE, descendants, episodes, new_episode, play, policy_saying, side_by_side, transcript, write_task
@@ -154,7 +154,8 @@ def test_tasks_that_every_sandbox_could_read_are_refused(tmp_path, monkeypatch, 
         pass
 
 
-def test_tests_that_could_outlast_the_episode_are_refused(tmp_path):
+def test_tests_that_could_outlast_the_episode_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(bubblewrap, "lacks", list)
     write_task(tmp_path / "task", toml="[agent]\ntimeout_sec = 10\n[verifier]\ntimeout_sec = 100")
     settings = {"bubblewrap.tasks": str(tmp_path)}
     with pytest.raises(InputError, match="may take 110 s"), episodes(settings | {"rollout.episode_timeout": 105}):
@@ -168,7 +169,10 @@ def test_help_lists_the_flags_of_sandboxes(capsys):
     assert "--bubblewrap-memory-mb" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("bwrap", [None, "echo 'No permissions to create a namespace' >&2; exit 1"])
+@pytest.mark.parametrize(
+    "bwrap",
+    [None, pytest.param("echo 'No permissions to create a namespace' >&2; exit 1", marks=pytest.mark.integration)],
+)
 def test_without_a_working_bubblewrap_nothing_runs(tmp_path, monkeypatch, bwrap):
     if bwrap:
         (tmp_path / "bwrap").write_text(f"#!/bin/sh\n{bwrap}")
@@ -203,6 +207,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.integration
 def test_an_ordinary_user_gets_the_same_sandbox():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
@@ -215,6 +220,7 @@ def python_server(**settings):
     return episodes({"bubblewrap.app": "small_environments.python", "chat.max_turns": 5} | settings)
 
 
+@pytest.mark.integration
 def test_a_server_in_bubblewrap_sees_only_what_it_was_given(tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "kept outside")
     for name in ("private", "given"):

@@ -190,6 +190,19 @@ def test_mcp_tools(url):
     assert (episode.reward, idle.reward, idle.metadata["ending"]) == (0.75, 0, "by_agent")
 
 
+def test_terminal_actions(url):
+    with episodes({"openenv_server.url": f"{url}/terminal", "openenv.actions": "terminal"}) as part:
+        episode = play(part, ["false", "```sh\ntouch done\n```", "TASK_COMPLETE"], task_id="plain")
+        capped = play(part, ["touch done", "yes"], task_id="plain")
+        with pytest.raises(SandboxError, match="gave no verdict"):
+            play(part, [""], task_id="broken")
+        with pytest.raises(InputError, match=r"metadata\.task_id"):
+            play(part, [""])
+    assert "Do it.[assistant]false</s>[user]ran false\n(exit status 1)[assistant]" in transcript(episode)[0]
+    assert (episode.reward, episode.metadata["ending"]) == (1, "by_agent")
+    assert (capped.reward, capped.metadata["ending"]) == (0, "cap_output")
+
+
 def test_episodes_queue_at_a_full_server_and_every_session_closes(url):
     async def cancelled(playing, seconds):
         return await asyncio.wait_for(playing, seconds)

@@ -34,15 +34,19 @@ _SCRATCH = {place: f"{WORK_DISK}/{Path(place).name}" for place in ("/app", "/tmp
 
 
 def build(settings: BubblewrapSettings, context: RunContext) -> SandboxProvider:
-    if missing := lacks():
-        raise InputError(_refusal(missing[0]))
     limits = Limits(settings.memory_mb << 20, settings.processes, settings.disk_mb << 20, settings.output_kb << 10)
+    provider: SandboxProvider
     if settings.tasks is not None:
         for task in load_tasks(Path(settings.tasks)).values():
             _check_hidden(task)
             _check_time(task, context.config)
-        return TerminalServer(settings, limits, context.config.section(SandboxSettings).max_open)
-    return EnclosedServers(settings, limits)
+        provider = TerminalServer(settings, limits, context.config.section(SandboxSettings).max_open)
+    else:
+        provider = EnclosedServers(settings, limits)
+    # Last, so that tasks and settings can be checked on any machine.
+    if missing := lacks():
+        raise InputError(_refusal(missing[0]))
+    return provider
 
 
 def _check_hidden(task: Task) -> None:
