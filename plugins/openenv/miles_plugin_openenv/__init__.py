@@ -6,7 +6,7 @@ from typing import Any
 from miles_core import Config, InputError, Provider, Slot, hookimpl
 from miles_plugin_openenv.agents import AgentEpisodes, agent_function
 from miles_plugin_openenv.chat import Chat, ChatEnded, Chats, Reply, opening_of
-from miles_plugin_openenv.errors import CapHit, InvalidAction, SandboxError, Throttled
+from miles_plugin_openenv.errors import ActionFailed, CapHit, InvalidAction, SandboxError, Throttled
 from miles_plugin_openenv.sandboxes import bubblewrap, containers, enclosure, url
 from miles_plugin_openenv.sandboxes.protocol import Sandbox, SandboxProvider
 from miles_plugin_openenv.session import Session, Step
@@ -25,6 +25,7 @@ from miles_plugin_openenv.tool_calls import ToolCall
 from miles_plugin_openenv.turns import EnvironmentEpisodes
 
 __all__ = [
+    "ActionFailed",
     "CapHit",
     "Chat",
     "ChatEnded",

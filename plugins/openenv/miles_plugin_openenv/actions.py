@@ -7,9 +7,9 @@ from typing import Any
 
 from miles_core import Episode, InputError, MilesError, load_function
 from miles_plugin_openenv.chat import Reply
-from miles_plugin_openenv.errors import CapHit, InvalidAction, SandboxError
+from miles_plugin_openenv.errors import CapHit, Forfeit, InvalidAction, SandboxError
 from miles_plugin_openenv.rendering import Message, Tools
-from miles_plugin_openenv.session import RefusedAction, Session, Step
+from miles_plugin_openenv.session import LIST_TOOLS, RefusedAction, Session, Step
 from miles_plugin_openenv.settings import EnvironmentSettings
 
 _FENCED = re.compile(r"```(?:[\w+-]*[ \t\r]*\n)?(.*?)(?:```|\Z)", re.DOTALL)
@@ -28,7 +28,7 @@ class Actions(ABC):
         """Before it gets a sandbox."""
 
     def check_step(self, action: dict[str, Any], step: Step) -> None:  # noqa: B027
-        """Raises `CapHit` or `SandboxError` if the observation reports one. It sees an agent's own steps too."""
+        """Raises `Forfeit` or `SandboxError` if the observation reports one. It sees an agent's own steps too."""
 
     async def tools(self, session: Session) -> Tools:
         return []
@@ -114,9 +114,11 @@ class ToolActions(Actions):
 
     async def tools(self, session: Session) -> Tools:
         try:
-            listed = (await session.step({"type": "list_tools"}, by_agent=False)).observation
+            listed = (await session.step(LIST_TOOLS, by_agent=False)).observation
         except RefusedAction:
             raise InputError("The server has no MCP tools, so it cannot take --openenv-actions tools.") from None
+        except CapHit as hit:
+            raise SandboxError(f"listing the tools alone reaches the cap on {hit.cap}") from None
         # The agent has done nothing yet.
         session.rewards.clear()
         if not listed.get("tools"):
@@ -173,6 +175,8 @@ class TerminalActions(Actions):
         info, error = step.observation.get("info") or {}, step.observation.get("error")
         if cap := info.get("cap"):
             raise CapHit(cap)
+        if info.get("broke_tests"):
+            raise Forfeit("the agent's work kept the tests from writing a reward", "broke_tests")
         # A server may fall back to another way of testing, or give 0 for an error of its own.
         is_verdict = step.reward is not None and not error and info.get("harness") == "tests/test.sh"
         if action.get("action_type") == "evaluate" and not is_verdict:

@@ -10,23 +10,28 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from miles_core import Episode, InputError, MilesError, Policy, RunContext, load_function
+from miles_core import Episode, InputError, MilesError, NoVerdict, Policy, RunContext, is_outage, load_function
 from miles_plugin_openenv.actions import actions_for
 from miles_plugin_openenv.chat import Chats, opening_of
 from miles_plugin_openenv.endpoint import MODEL, Endpoint
 from miles_plugin_openenv.environments import Environments
-from miles_plugin_openenv.errors import CapHit, InvalidAction
+from miles_plugin_openenv.errors import CapHit, Forfeit, InvalidAction
 from miles_plugin_openenv.report import Report
 from miles_plugin_openenv.sandboxes.redaction import redact
 from miles_plugin_openenv.session import Session
 from miles_plugin_openenv.settings import AgentSettings, EnvironmentSettings, has_environment
+from miles_plugin_openenv.verdicts import Verdicts
 
 _FLAG = "--custom-agent-function-path"
 _ARGUMENTS = ("base_url", "api_key", "prompt", "request_kwargs", "metadata", "label")
 
 
-class AgentFailed(Exception):
-    pass
+class AgentFailed(NoVerdict):
+    """The agent failed in a way that the model did not cause."""
+
+
+class AgentRaised(Exception):
+    """The agent failed on what the model said, which counts as a wrong answer."""
 
 
 def agent_function(settings: AgentSettings, with_session: bool) -> tuple[Callable[..., Any], list[str]]:
@@ -49,33 +54,32 @@ def agent_function(settings: AgentSettings, with_session: bool) -> tuple[Callabl
 
 class AgentEpisodes:
     def __init__(self, settings: AgentSettings, context: RunContext) -> None:
-        self._settings, self._report = context.config.section(EnvironmentSettings), Report()
+        self._verdicts, self._report = Verdicts(context.config), Report()
         self._function, self._takes = agent_function(settings, has_environment(context.config))
-        self._actions, self._chats = actions_for(self._settings), Chats(context)
+        self._actions, self._chats = actions_for(context.config.section(EnvironmentSettings)), Chats(context)
         self._environments = (
             Environments(context, self._report, self._actions.check_step) if has_environment(context.config) else None
         )
 
     async def __call__(self, episode: Episode, policy: Policy) -> None:
         chat, session = self._chats.start(episode, policy), None
-        with self._report.counting_failures():
+        with self._report.counting_failures(episode):
             async with AsyncExitStack() as stack:
                 if self._environments is not None:
                     self._actions.check_row(episode)
                     session = await stack.enter_async_context(self._environments.session(episode, policy))
-                async with (endpoint := Endpoint(chat)).serving():
-                    result = await self._run_agent(endpoint, episode, session)
-                if not episode.sampled_tokens:
-                    raise AgentFailed("the agent got no reply from the model")
-                episode.reward = _take_result(result, episode, endpoint.api_key)
-                if self._environments is not None and session is not None:
-                    await self._settle(episode, self._environments, session)
-        cap = f"cap_{session.fault.cap}" if session and isinstance(session.fault, CapHit) else endpoint.cap
-        episode.status = "truncated" if cap else "completed"
-        episode.metadata["ending"] = cap or "by_agent"
-        self._report.add_episode(cap or "by_agent", chat.turns)
+                with self._verdicts.keeping_losses(episode, session):
+                    async with (endpoint := Endpoint(chat)).serving():
+                        error = await self._run_agent(endpoint, episode, session)
+                    await self._settle(episode, endpoint, session, error)
+        fault = session and session.fault
+        ending = fault.ending if isinstance(fault, Forfeit) else endpoint.cap or "by_agent"
+        episode.status = "truncated" if isinstance(fault, CapHit) or endpoint.cap else "completed"
+        episode.metadata["ending"] = ending
+        self._report.add_episode(ending, chat.turns)
 
-    async def _run_agent(self, endpoint: Endpoint, episode: Episode, session: Session | None) -> Any:
+    async def _run_agent(self, endpoint: Endpoint, episode: Episode, session: Session | None) -> BaseException | None:
+        """Return what the agent raised, or else note its result in the episode."""
         offered = {
             "base_url": endpoint.base_url,
             "api_key": endpoint.api_key,
@@ -93,24 +97,40 @@ class AgentEpisodes:
             await asyncio.gather(running, return_exceptions=True)
         if endpoint.failure.done():
             raise endpoint.failure.result()
-        if endpoint.refusal is not None:
-            raise AgentFailed(redact(f"the agent's last request was invalid: {endpoint.refusal}", [endpoint.api_key]))
         if (error := running.exception()) is None or isinstance(error, MilesError):
-            return running.result()
-        if isinstance(error, InvalidAction):
+            episode.reward = _take_result(running.result(), episode, endpoint.api_key)
+        elif isinstance(error, InvalidAction):
             self._report.add_invalid_action(error)
-        if isinstance(error, InvalidAction) or endpoint.cap or (session is not None and session.fault):
-            return self._settings.forfeit_reward if session is None else None
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        said = f"the agent raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-        raise AgentFailed(redact(said, [endpoint.api_key]))
+        return error
 
-    async def _settle(self, episode: Episode, environments: Environments, session: Session) -> None:
-        with suppress(CapHit):
-            if episode.reward is None and not session.done:
-                await self._actions.finish(session)
-        if episode.reward is None or session.fault is not None:
-            episode.reward = environments.reward_of(session)
+    async def _settle(
+        self, episode: Episode, endpoint: Endpoint, session: Session | None, error: BaseException | None
+    ) -> None:
+        if not episode.sampled_tokens:
+            raise _reported(AgentFailed, endpoint, error)
+        if session is not None:
+            if episode.reward is None:
+                with suppress(Forfeit):
+                    await session.check_abandoned()
+            # Neither a fault nor a step past the end changes the environment's verdict.
+            if session.fault is not None or (session.done and isinstance(error, InvalidAction)):
+                return self._verdicts.give(episode, session)
+        if isinstance(error, InvalidAction):
+            return self._verdicts.forfeit(episode, session, redact(str(error), [endpoint.api_key]))
+        was_refused_at_cap = endpoint.cap not in (None, "cut_off")
+        if endpoint.refusal is not None or (error is not None and not was_refused_at_cap):
+            # A client raises its own errors for these answers too, which would pass for an outage.
+            is_innocent = error is not None and is_outage(error) and not (endpoint.cap or endpoint.refusal)
+            raise _reported(AgentFailed if is_innocent else AgentRaised, endpoint, error)
+        if episode.reward is not None:
+            return
+        if session is not None:
+            with suppress(Forfeit):
+                if not session.done:
+                    await self._actions.finish(session)
+            self._verdicts.give(episode, session, has_missed_turns=endpoint.cap in ("tokens", "context"))
+        elif endpoint.cap and (error is not None or not self._verdicts.has_other_rewards):
+            self._verdicts.forfeit(episode, None, f"the agent gave no reward after the cap {endpoint.cap}")
 
     def step_metrics(self) -> dict[str, float]:
         return self._report.take(self._environments.pool.counts if self._environments else {})
@@ -138,7 +158,22 @@ async def _called(function: Callable[..., Any], arguments: dict[str, Any]) -> An
         result = await asyncio.wrap_future(outcome)
         return await result if inspect.isawaitable(result) else result
     except SystemExit as error:
-        raise AgentFailed(f"it called exit({error.code!r})") from None
+        raise AgentRaised(f"it called exit({error.code!r})") from None
+
+
+def _reported(kind: type[Exception], endpoint: Endpoint, error: BaseException | None) -> Exception:
+    """Make a new error without the endpoint's token, which the traceback of the agent's own could show."""
+    if endpoint.refusal is not None:
+        said = f"the agent's last request was invalid: {endpoint.refusal}"
+    elif error is None:
+        said = "the agent got no reply from the model"
+    else:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        said = f"the agent raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+    reported = kind(redact(said, [endpoint.api_key]))
+    if error is not None:
+        reported.add_note(redact("".join(traceback.format_exception(error)), [endpoint.api_key]))
+    return reported
 
 
 def _take_result(result: Any, episode: Episode, api_key: str) -> Any:

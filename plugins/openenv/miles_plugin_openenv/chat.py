@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from miles_core import Episode, InputError, Policy, RunContext, Segment, load_function
+from miles_core import Episode, InputError, MilesError, Policy, RunContext, Segment, is_outage, load_function
 from miles_plugin_openenv.rendering import Message, Renderer, Tools
 from miles_plugin_openenv.settings import ChatSettings
 from miles_plugin_openenv.tool_calls import ToolCall, parse_tool_calls, split_reasoning
@@ -45,8 +45,6 @@ class Chats:
         self.renderer = Renderer(context.model, context.flags["--apply-chat-template-kwargs"])
         if not context.model.tokenizer.chat_template:
             raise InputError(f"The model {context.model.path} has no chat template, which chat turns need.")
-        if context.flags["--tool-key"]:
-            raise InputError("Chat turns take their tools from the environment or the agent. Leave out --tool-key.")
 
     def start(self, episode: Episode, policy: Policy) -> "Chat":
         return Chat(self, episode, policy)
@@ -62,6 +60,7 @@ class Chat:
     def __init__(self, chats: Chats, episode: Episode, policy: Policy) -> None:
         self.turns = 0
         self._chats, self._episode, self._policy = chats, episode, policy
+        self._renderer = chats.renderer.with_arguments(episode.prompt.template_arguments)
         self._text: str | None = None
         """What the last segment spells, but for the token that ended its last reply."""
         self._ending = ""
@@ -76,8 +75,11 @@ class Chat:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        """The model's answer to the whole conversation so far. Raises `ChatEnded` at a cap."""
-        episode, settings, tools = self._episode, self._chats.settings, tools or []
+        """The model's answer to the whole conversation so far. Raises `ChatEnded` at a cap.
+
+        If `tools` is None, the model is shown the row's, and its calls of those stay in the reply's text.
+        """
+        episode, settings = self._episode, self._chats.settings
         if self.turns == settings.max_turns:
             raise self._ended("turns")
         if episode.sampled_tokens >= episode.sampling.max_tokens:
@@ -93,7 +95,7 @@ class Chat:
         has_ending = bool(turn.token_ids) and turn.token_ids[-1] in self._policy.model.eos_token_ids
         spelt = self._spell(turn.token_ids[: -1 if has_ending else None])
         said = spelt[: min((spelt.index(text) for text in stop if text in spelt), default=None)]
-        reply = self._read(said, tools, turn.truncated, context_tokens, len(turn.token_ids))
+        reply = self._read(said, tools or [], turn.truncated, context_tokens, len(turn.token_ids))
         self._text, self._ending = context + spelt, self._spell(turn.token_ids[-1:]) if has_ending else ""
         self._in_segment.append(identity := _identity(len(messages), _normalised(reply.message)))
         self._as_sampled[identity] = {"role": "assistant", "content": spelt}
@@ -106,9 +108,9 @@ class Chat:
     def _spell(self, token_ids: list[int]) -> str:
         return str(self._policy.model.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
-    def _bring_up_to(self, messages: list[Message], tools: Tools) -> str:
+    def _bring_up_to(self, messages: list[Message], tools: Tools | None) -> str:
         """Append what is new. If the past has changed instead, begin a segment, so that the old one stays true."""
-        episode, renderer = self._episode, self._chats.renderer
+        episode, renderer = self._episode, self._renderer
         segment, room = episode.segments[-1], self._policy.model.context_length
         identities = [_identity(place, message) for place, message in enumerate(messages)]
 
@@ -153,9 +155,12 @@ class Chat:
         if tools and not truncated:
             try:
                 text, calls = self._chats.parse(text, tools)
-            except ValueError as error:
+            except Exception as error:
+                # A parser of the user's may stumble over a reply in any way.
+                if isinstance(error, MilesError) or is_outage(error):
+                    raise
                 fault = f"That tool call cannot be read: {error}."
-        text = self._chats.renderer.without_specials(text)
+        text = self._renderer.without_specials(text)
         message: Message = {"role": "assistant", "content": thinking + text}
         if calls:
             # Nine letters and digits, as Mistral's template demands.
@@ -186,7 +191,11 @@ def _normalised(message: Message) -> Message:
 
 def _with_arguments_decoded(function: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
-    return {"name": function["name"], "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+    if isinstance(arguments, str):
+        # An agent may quote a call that was not valid JSON.
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    return {"name": function["name"], "arguments": arguments}
 
 
 def _identity(place: int, message: Message) -> str:

@@ -33,9 +33,9 @@ class Endpoint:
     def __init__(self, chat: Chat) -> None:
         self.api_key = f"sk-{secrets.token_urlsafe(24)}"
         self.cap: str | None = None
-        """The one that refused a request, or cut the last reply off."""
+        """The one that last refused a request, or else `cut_off` if any reply was."""
         self.refusal: str | None = None
-        """Why the last request was invalid. That is the agent's fault, not the model's."""
+        """Why the last request was invalid."""
         self.failure: asyncio.Future[MilesError] = asyncio.get_running_loop().create_future()
         """The engine's, which no agent may hide by catching its status code."""
         self._chat, self._one_at_a_time = chat, asyncio.Lock()
@@ -89,7 +89,7 @@ class Endpoint:
         except Exception as error:
             self.refusal = f"{type(error).__name__}: {error}"
             return _error(400, "invalid_request", self.refusal)
-        self.cap, self.refusal = "cut_off" if reply.truncated else None, None
+        self.cap, self.refusal = self.cap or ("cut_off" if reply.truncated else None), None
         return _answer(body, reply)
 
 
@@ -105,8 +105,8 @@ def _arguments_in(body: dict[str, Any]) -> dict[str, Any]:
     stop = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
     if not all(isinstance(text, str) and text for text in stop):
         raise ValueError("stop must hold texts that are not empty")
-    tools = [] if body.get("tool_choice") == "none" else body.get("tools") or []
-    if not all(isinstance(tool.get("function", {}).get("name"), str) for tool in tools):
+    tools = [] if body.get("tool_choice") == "none" else body.get("tools")
+    if not all(isinstance(tool.get("function", {}).get("name"), str) for tool in tools or ()):
         raise ValueError("each tool must be a function with a name")
     return {"messages": messages, "tools": tools, "max_tokens": limit, "stop": stop}
 

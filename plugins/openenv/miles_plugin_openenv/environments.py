@@ -1,4 +1,4 @@
-"""Getting an episode its sandbox and session, and reading its reward off them."""
+"""Getting an episode its sandbox and session."""
 
 import asyncio
 import time
@@ -83,14 +83,3 @@ class Environments:
             yield
         for freed in self._freed:
             freed.set()
-
-    def reward_of(self, session: Session) -> float | None:
-        """None if the environment ended without any, which leaves the verdict to the chosen rewards."""
-        forfeit = self._settings.forfeit_reward
-        if isinstance(session.fault, SandboxError):
-            raise session.fault
-        if not session.rewards:
-            return None if session.done and session.fault is None else forfeit
-        earned = sum(session.rewards) if self._settings.reward == "sum" else session.rewards[-1]
-        # A cap must not be a way out of penalties.
-        return earned if session.fault is None else min(earned, forfeit)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from loguru import logger
 
+from miles_core import Episode, is_outage
 from miles_plugin_openenv.errors import InvalidAction
 from miles_plugin_openenv.session import RefusedAction
 
@@ -31,11 +32,14 @@ class Report:
             logger.warning("The server refused an action, which counts against the agent. {}", error)
 
     @contextmanager
-    def counting_failures(self) -> Iterator[None]:
+    def counting_failures(self, episode: Episode) -> Iterator[None]:
         try:
             yield
-        except Exception:
-            self.counts["ended/no_verdict"] += 1
+        except Exception as error:
+            episode.metadata["ending"] = ending = (
+                "error" if episode.sampled_tokens and not is_outage(error) else "no_verdict"
+            )
+            self.counts[f"ended/{ending}"] += 1
             raise
 
     def take(self, sandboxes: Mapping[str, int]) -> dict[str, float]:

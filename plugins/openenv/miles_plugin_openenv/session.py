@@ -8,20 +8,20 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 import aiohttp
 
-from miles_plugin_openenv.errors import CapHit, InvalidAction, SandboxError
+from miles_plugin_openenv.errors import OUTAGE_MARK, ActionFailed, CapHit, Forfeit, InvalidAction, SandboxError
 from miles_plugin_openenv.sandboxes.protocol import Sandbox
-from miles_plugin_openenv.sandboxes.redaction import redact
+from miles_plugin_openenv.sandboxes.redaction import redact, with_only_hosts
 
+LIST_TOOLS = {"type": "list_tools"}
 _LARGEST_MESSAGE = 64 << 20
 _PATIENCE_SECONDS = 10
+_ENDINGS = (aiohttp.WSMsgType.CLOSE, aiohttp.WSMsgType.CLOSING, aiohttp.WSMsgType.CLOSED)
 _LOST_VALIDATOR_ERROR = "Unable to serialize unknown type: <class 'ValueError'>"
-_VALIDATOR_HINT = (
-    "OpenEnv ends the session when a validator raises. "
-    "To penalise such an action, raise InvalidAction for it in --openenv-action-path."
-)
+_VALIDATOR_HINT = "OpenEnv ends the session when a validator of the action raises."
 
 
 class ServerFull(SandboxError):
@@ -54,24 +54,33 @@ class Session:
     def __init__(self, sandbox: Sandbox, http: aiohttp.ClientSession, max_seconds: float, check: StepCheck) -> None:
         self.rewards: list[float] = []
         self.done = False
+        self.actions = 0
+        """How many of the agent's the environment has taken."""
         self.seconds = 0.0
         """Spent on actions."""
-        self.fault: SandboxError | CapHit | None = None
+        self.fault: SandboxError | ActionFailed | Forfeit | None = None
         """Kept, so that it counts even if an agent catches it."""
         self._sandbox, self._http, self._max_seconds, self._check_step = sandbox, http, max_seconds, check
         self._answers: asyncio.Queue[str | None] = asyncio.Queue()
         self._asking, self._unanswered = asyncio.Lock(), False
+        self._is_open, self._has_acted, self._was_dismissed = True, False, False
 
     async def reset(self, arguments: dict[str, Any]) -> None:
         """For the plugin."""
         self.first = self._step_in(await self._ask({"type": "reset", "data": arguments}))
 
     async def step(self, action: dict[str, Any], *, by_agent: bool = True) -> Step:
-        """Raises `InvalidAction`, `CapHit` or `SandboxError`. Only the agent's steps count towards its time."""
+        """Raises `InvalidAction`, `ActionFailed`, `CapHit` or `SandboxError`.
+
+        Only the agent's steps count towards its time.
+        """
         async with self._asking:
             if self.done:
                 # A server may fail at it, which would void the verdict that it has given.
                 raise InvalidAction("The episode is over.")
+            await self.check_abandoned()
+            # Handing in the work counts too, or giving up at once would escape tests that it breaks.
+            self._has_acted |= self._is_open and action != LIST_TOOLS
             started = time.monotonic()
             try:
                 async with asyncio.timeout(self._max_seconds - self.seconds if by_agent else None):
@@ -81,13 +90,22 @@ class Session:
             self.seconds += time.monotonic() - started if by_agent else 0
         if errors := _faults_of(action, answer):
             raise RefusedAction(errors)
+        said = str(answer["data"].get("message")) if answer.get("type") == "error" else ""
+        # An error may quote the action, which must not let the agent declare an outage.
+        if said.startswith(OUTAGE_MARK) and OUTAGE_MARK not in json.dumps(action):
+            self._fail(f"the server failed: {said.removeprefix(OUTAGE_MARK).lstrip(': '):.2000}")
         step = self._step_in(answer)
         with self._keeping_faults():
             self._check_step(action, step)
         if step.reward is not None:
             self.rewards.append(step.reward)
-        self.done = step.done
+        self.done, self.actions = step.done, self.actions + by_agent
         return step
+
+    async def check_abandoned(self) -> None:
+        """For the plugin. A step that the agent gave up waiting for has reached the cap on time."""
+        if self._unanswered and self.fault is None:
+            await self._fail_by_time()
 
     async def action_schema(self) -> dict[str, Any]:
         """For the plugin."""
@@ -95,10 +113,11 @@ class Session:
             async with self._http.get(self._url("schema"), raise_for_status=True) as response:
                 return dict((await response.json())["action"])
         except (aiohttp.ClientError, OSError, ValueError, KeyError) as error:
-            self._fail(f"the server gave no schema: {type(error).__name__}: {error}")
+            self._fail(f"the server gave no schema: {type(error).__name__}: {with_only_hosts(str(error))}")
 
     def _url(self, path: str) -> str:
-        return f"{self._sandbox.url.rstrip('/')}/{path}"
+        parts = urlsplit(self._sandbox.url)
+        return parts._replace(path=f"{parts.path.rstrip('/')}/{path}").geturl()
 
     @asynccontextmanager
     async def connected(self, seconds: float) -> AsyncIterator[None]:
@@ -109,7 +128,7 @@ class Session:
         except (aiohttp.ClientError, OSError) as error:
             if getattr(error, "status", None) == 429:
                 raise ServerFull from None
-            self._fail(f"cannot connect to the server: {type(error).__name__}: {error}")
+            self._fail(f"cannot connect to the server: {type(error).__name__}: {with_only_hosts(str(error))}")
         listening = asyncio.create_task(self._listen())
         try:
             await self._ask_for_admission(seconds)
@@ -143,21 +162,22 @@ class Session:
     async def _listen(self) -> None:
         """All the time, since that answers pings. A server drops a client that misses one while the model thinks."""
         try:
-            async for message in self._socket:
+            while (message := await self._socket.receive()).type not in _ENDINGS:
                 if message.type is aiohttp.WSMsgType.TEXT:
                     self._answers.put_nowait(message.data)
                 elif getattr(message.data, "code", None) == aiohttp.WSCloseCode.MESSAGE_TOO_BIG:
                     self.fault = CapHit("output")
+            # Not by `close_code`, which is also OK for a connection that just broke.
+            self._was_dismissed = self._unanswered and message.data == aiohttp.WSCloseCode.OK
         except (aiohttp.ClientError, OSError):
             pass
         finally:
+            self._is_open = False
             self._answers.put_nowait(None)
 
     async def _ask(self, message: dict[str, Any]) -> dict[str, Any]:
         if self.fault is not None:
             raise self.fault
-        if self._unanswered:
-            self._fail("an earlier step was abandoned, so its answer would be taken for this one's")
         text, self._unanswered = json.dumps(message), True
         # A server that has hung up may have said why.
         with suppress(aiohttp.ClientError, OSError):
@@ -166,6 +186,9 @@ class Session:
             if self.fault is not None:
                 raise self.fault
             await self._check_sandbox()
+            if self._was_dismissed:
+                # As OpenEnv does when a step calls exit(). A server that dies or shuts down says no such goodbye.
+                self._blame("the server ended the session")
             self._fail("the server closed the connection")
         self._unanswered = False
         try:
@@ -173,6 +196,7 @@ class Session:
         except ValueError:
             answer = None
         if not isinstance(answer, dict) or not isinstance(answer.get("data"), dict):
+            await self._check_sandbox()
             self._fail(f"the server's answer is not OpenEnv's: {redact(received, self._sandbox.secrets):.200}")
         return answer | {"data": redact(answer["data"], self._sandbox.secrets)}
 
@@ -180,10 +204,10 @@ class Session:
         data = answer["data"]
         if answer.get("type") != "observation" or not isinstance(data.get("observation"), dict):
             said = f"{data.get('message', data)!s:.2000} {data.get('errors', '')!s:.500}"
-            self._fail(f"the server failed: {said}{_VALIDATOR_HINT if _LOST_VALIDATOR_ERROR in said else ''}")
+            self._blame(f"the environment raised: {said}{_VALIDATOR_HINT if _LOST_VALIDATOR_ERROR in said else ''}")
         reward = data.get("reward")
         if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):
-            self._fail(f"the server gave the reward {reward!r:.80}")
+            self._blame(f"the server gave the reward {reward!r:.80}")
         return Step(data["observation"], None if reward is None else float(reward), bool(data.get("done")))
 
     async def _check_sandbox(self) -> None:
@@ -195,15 +219,18 @@ class Session:
     def _keeping_faults(self) -> Iterator[None]:
         try:
             yield
-        except CapHit as hit:
-            self.fault = hit
+        except Forfeit as forfeit:
+            self.fault = forfeit
             raise
+        except ActionFailed as error:
+            self._blame(str(error))
         except SandboxError as error:
             self._fail(str(error))
 
     async def _fail_by_time(self) -> NoReturn:
         """The action is to blame only if the server is otherwise well."""
-        await self._check_sandbox()
+        with suppress(ActionFailed):
+            await self._check_sandbox()
         if self._sandbox.check is None:
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
@@ -213,8 +240,12 @@ class Session:
         self.fault = CapHit("time")
         raise self.fault from None
 
-    def _fail(self, message: str) -> NoReturn:
-        self.fault = SandboxError(redact(message.strip(), self._sandbox.secrets))
+    def _blame(self, message: str) -> NoReturn:
+        """Fail in a way that an action can cause."""
+        self._fail(message, ActionFailed if self._has_acted else SandboxError)
+
+    def _fail(self, message: str, kind: type[SandboxError | ActionFailed] = SandboxError) -> NoReturn:
+        self.fault = kind(redact(message.strip(), self._sandbox.secrets))
         raise self.fault from None
 
 

@@ -88,7 +88,9 @@ class EnvironmentSettings:
     reward: str = setting(
         "sum", "Add up the rewards of the steps, or take the last.", choices=("sum", "last"), only_if=_IN_ENVIRONMENT
     )
-    forfeit_reward: float = setting(0.0, "The reward of an agent that reaches a cap, or stops before any reward.")
+    forfeit_reward: float = setting(
+        0.0, "The most that an agent scores which reaches a cap, causes an error, or stops before any reward."
+    )
     queue_timeout: float = setting(
         1800.0, "Seconds to wait for a full server, not counting a queue that moves.", above=0, only_if=_IN_ENVIRONMENT
     )

@@ -1,42 +1,50 @@
 """The episode `openenv`: the model and an environment take turns."""
 
-from contextlib import suppress
-
 from miles_core import Episode, Policy, RunContext
 from miles_plugin_openenv.actions import actions_for
 from miles_plugin_openenv.chat import Chat, ChatEnded, Chats, opening_of
 from miles_plugin_openenv.environments import Environments
-from miles_plugin_openenv.errors import CapHit, InvalidAction
+from miles_plugin_openenv.errors import CapHit, Forfeit, InvalidAction
 from miles_plugin_openenv.rendering import Message
 from miles_plugin_openenv.report import Report
 from miles_plugin_openenv.session import Session
 from miles_plugin_openenv.settings import EnvironmentSettings
+from miles_plugin_openenv.verdicts import Verdicts
 
 
 class EnvironmentEpisodes:
     def __init__(self, settings: EnvironmentSettings, context: RunContext) -> None:
         self._actions, self._report = actions_for(settings), Report()
         self._environments = Environments(context, self._report, self._actions.check_step)
-        self._chats = Chats(context)
+        self._chats, self._verdicts = Chats(context), Verdicts(context.config)
 
     async def __call__(self, episode: Episode, policy: Policy) -> None:
         self._actions.check_row(episode)
         chat = self._chats.start(episode, policy)
-        with self._report.counting_failures():
+        with self._report.counting_failures(episode):
             async with self._environments.session(episode, policy) as session:
-                with suppress(CapHit):
-                    ending = await self._converse(chat, opening_of(episode), session)
-                    if not session.done:
-                        await self._actions.finish(session)
-                episode.reward = self._environments.reward_of(session)
+                with self._verdicts.keeping_losses(episode, session):
+                    ending = await self._play(episode, chat, session)
         if isinstance(session.fault, CapHit):
-            ending, episode.status = f"cap_{session.fault.cap}", "truncated"
+            episode.status = "truncated"
         episode.metadata["ending"] = ending
         self._report.add_episode(ending, chat.turns)
 
+    async def _play(self, episode: Episode, chat: Chat, session: Session) -> str:
+        """Play and score the episode, and return why it ended."""
+        try:
+            ending = await self._converse(chat, opening_of(episode), session)
+            has_missed_turns = ending != "by_agent" and (ending != "turns" or session.actions < chat.turns)
+            if not session.done:
+                await self._actions.finish(session)
+        except Forfeit as forfeit:
+            session.fault, ending, has_missed_turns = forfeit, forfeit.ending, True
+        self._verdicts.give(episode, session, has_missed_turns)
+        return ending
+
     async def _converse(self, chat: Chat, messages: list[Message], session: Session) -> str:
         """Why it ended."""
-        tools = await self._actions.tools(session)
+        tools = await self._actions.tools(session) or None
         if (opening := self._actions.opening(session)) and _ends_in_users_text(messages):
             # Many templates refuse two turns of the user in a row.
             messages[-1]["content"] += f"\n\n{opening}"

@@ -12,7 +12,10 @@ import psutil
 from environments import ROOT
 from processes import is_alive
 
+from miles_core import Group, Player, Sampling
+from miles_core.plugins.parts import Part
 from miles_core.testing import ScriptedPolicy, build, make_episode, make_prompt
+from miles_core.testing.bench import Bench
 
 HERE = Path(__file__).parent
 EXAMPLE = ROOT / "examples/infra_features/openenv"
@@ -29,13 +32,31 @@ def policy_saying(replies, context=1 << 20):
     return policy
 
 
-def new_episode(metadata=None, messages=None, **options):
-    prompt = dataclasses.replace(make_prompt("Play.", metadata=metadata), messages=messages)
+def new_episode(metadata=None, messages=None, template_arguments=None, **options):
+    rendered = {"messages": messages} | ({"template_arguments": template_arguments} if template_arguments else {})
+    prompt = dataclasses.replace(make_prompt("Play.", metadata=metadata), **rendered)
     return make_episode(prompt=prompt, **{"max_tokens": 1 << 20} | options)
 
 
 def play(part, replies, **metadata):
     return policy_saying(replies).play(part, new_episode(metadata))
+
+
+def scored(part, *scripts, reward=None, **metadata):
+    """A group with an episode for each script, as the core plays and scores it."""
+
+    async def play_own_script(episode, _):
+        await part(episode, policy_saying(scripts[episode.index]))
+
+    context = Bench(["openenv"], {"reward.type": reward, "openenv_server.url": "http://127.0.0.1"}).context
+    player = Player(policy_saying([]), Part(play_own_script, "openenv", "The episode"), context.rewards, context)
+    group = Group.start(0, make_prompt("Play.", metadata=metadata), len(scripts), Sampling(1 << 20), seed=0)
+    asyncio.run(player.play([group]))
+    return group.episodes
+
+
+def rewards(*arguments, **options):
+    return [episode.reward for episode in scored(*arguments, **options)]
 
 
 def side_by_side(*coroutines):

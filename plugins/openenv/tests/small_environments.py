@@ -51,7 +51,13 @@ class Adding(openenv.Environment):
     def step(self, action, **_):
         word, _, rest = action.message.partition(" ")
         if word == "raise":
-            raise RuntimeError("the database is gone")
+            raise ValueError(rest or "an illegal move")
+        if word == "outage":
+            raise RuntimeError("NoVerdict: the database is gone")
+        if word == "exit":
+            sys.exit()
+        if word == "crash":
+            os._exit(3)
         if word == "misbuild":
             return Heard(text=5)
         if word == "confuse":
@@ -138,6 +144,8 @@ class Terminal(Adding):
 
     def step(self, action, **_):
         if action.action_type == "evaluate":
+            if self.task == "strict" and not self.commands:
+                raise RuntimeError("the tests left no number")
             harness = "guessing" if self.task == "broken" else "tests/test.sh"
             return Printed(done=True, reward="touch done" in self.commands, info={"harness": harness})
         if action.command == "yes":

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import socket
+import sys
+import traceback
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -10,13 +12,13 @@ import openai
 import pytest
 from miles_plugin_openenv import InvalidAction, SandboxError
 from miles_plugin_openenv.agents import AgentFailed
-from playing import episodes, new_episode, play, policy_saying, side_by_side, small_servers, trained, transcript
+from playing import episodes, new_episode, play, policy_saying, scored, side_by_side, trained, transcript
 
 from miles_core import InputError, MilesError
 from miles_core.rollout.policy import episode_clock
 from miles_core.testing import EpisodeContract
 
-pytestmark = pytest.mark.xdist_group("openenv_agents")
+pytestmark = pytest.mark.xdist_group("openenv_servers")
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = '<tool_call>{"name":"add","arguments":{%s}}</tool_call>'
 CALLS = "Well." + CALL % '"a":1,"b":2' + CALL % '"a":4'
@@ -38,6 +40,12 @@ def play_agent(script, replies=("Hello",), **settings):
     scripts.append(script)
     with agents(**settings) as part:
         return play(part, replies)
+
+
+def score_agent(script, *replies, metadata=None, **settings):
+    scripts.append(script)
+    with agents(**settings) as part:
+        return scored(part, *replies, **metadata or {})
 
 
 async def twice(base_url, api_key, prompt, request_kwargs, label):
@@ -132,7 +140,7 @@ def test_an_agent_that_dies_of_a_cap_forfeits():
     assert (episode.reward, episode.status, episode.metadata["ending"]) == (-0.5, "truncated", "turns")
 
 
-def test_an_agent_that_crashes_has_no_verdict_and_its_token_is_not_shown():
+def test_an_agent_whose_machine_fails_has_no_verdict_and_its_token_is_not_shown():
     async def crashing(client, **_):
         await client.chat.completions.create(**HELLO)
         raise OSError(f"lost {client.api_key}")
@@ -146,15 +154,102 @@ def test_an_agent_that_crashes_has_no_verdict_and_its_token_is_not_shown():
     [{"n": 2}, {"tool_choice": "required"}, {"max_tokens": 0}, {"messages": [{"content": "no role"}]}],
     ids=str,
 )
-def test_an_invalid_request_is_no_verdict_even_if_the_agent_scores_it(options):
+def test_an_invalid_request_after_a_reply_is_a_wrong_answer_even_if_the_agent_scores_it(options):
     async def agent(client, **_):
         await client.chat.completions.create(**HELLO)
         with pytest.raises(openai.BadRequestError):
             await client.chat.completions.create(**HELLO | options)
-        return 0
+        return 1
 
-    with pytest.raises(AgentFailed, match="last request was invalid"):
+    (episode,) = score_agent(agent, ["Hello"])
+    assert episode.reward == 0
+    assert "last request was invalid" in episode.error
+
+
+def test_an_invalid_first_request_is_no_verdict():
+    async def agent(client, **_):
+        await client.chat.completions.create(**HELLO, n=2)
+
+    with pytest.raises(AgentFailed, match="n=2 is not supported"):
         play_agent(agent)
+
+
+async def ask(client, **options):
+    return (await client.chat.completions.create(**HELLO | options)).choices[0].message.content
+
+
+@pytest.mark.parametrize("reading", [float, lambda text: float(text) if text[-1].isdecimal() else sys.exit(text)])
+def test_an_agent_that_raises_on_a_bad_reply_has_given_a_wrong_answer(reading):
+    async def agent(client, **_):
+        return reading(await ask(client))
+
+    assert [episode.reward for episode in score_agent(agent, ["3"], ["-2"], ["three"])] == [3, -2, -2]
+
+
+def test_what_an_agent_raised_is_shown_without_its_token():
+    async def agent(client, **_):
+        raise KeyError(await ask(client) + client.api_key)
+
+    with pytest.raises(Exception, match="raised KeyError") as raised:
+        play_agent(agent)
+    shown = "".join(traceback.format_exception(raised.value))
+    assert "in agent\n" in shown
+    assert "Hello[redacted]" in shown
+    assert "sk-" not in shown
+
+
+def test_a_later_reply_does_not_clear_a_cap():
+    async def agent(client, **_):
+        await ask(client)
+        too_long = asyncio.create_task(ask(client, messages=[{"role": "user", "content": "x" * 200}]))
+        await asyncio.wait([too_long])
+        await ask(client)
+        await too_long
+
+    scripts.append(agent)
+    with agents() as part:
+        episode = policy_saying(["Hello"], context=100).play(part, new_episode())
+    assert (episode.reward, episode.status, episode.metadata["ending"]) == (0, "truncated", "context")
+
+
+def test_a_client_that_raises_on_a_reply_that_is_cut_off_is_no_outage():
+    async def agent(client, **_):
+        return float((await client.chat.completions.parse(**HELLO, max_tokens=4)).choices[0].message.content)
+
+    assert [episode.reward for episode in score_agent(agent, ["-2"], ["123456"])] == [-2, -2]
+
+
+def test_an_agent_that_gives_no_reward_after_a_cap_forfeits():
+    async def agent(client, **_):
+        with suppress(openai.BadRequestError):
+            while not (reply := await ask(client)).startswith("-"):
+                pass
+            return float(reply)
+
+    assert [episode.reward for episode in score_agent(agent, ["-2"], ["Hm"], **{"chat.max_turns": 2})] == [-2, -2]
+
+
+@pytest.mark.parametrize("catching", [(), TimeoutError])
+def test_a_step_that_the_agent_stops_waiting_for_reaches_the_cap_on_time(url, catching):
+    async def agent(client, session, **_):
+        command = await ask(client)
+        with suppress(catching):
+            async with asyncio.timeout(0):
+                await session.step({"command": command})
+
+    settings = {"openenv_server.url": f"{url}/terminal", "openenv.actions": "terminal"}
+    (episode,) = score_agent(agent, ["ls"], metadata={"task_id": "plain"}, **settings)
+    assert (episode.reward, episode.metadata.get("ending")) == (0, "cap_time")
+
+
+def test_an_illegal_move_counts_even_if_the_agent_catches_it(url):
+    async def agent(client, session, **_):
+        with suppress(Exception):
+            await session.step({"message": await ask(client)})
+        return 1
+
+    played = score_agent(agent, ["raise"], ["outage"], ["fine"], **{"openenv_server.url": f"{url}/adding"})
+    assert [episode.reward for episode in played] == [0, None, 1]
 
 
 def test_an_agent_cannot_hide_the_engines_failure():
@@ -166,12 +261,6 @@ def test_an_agent_cannot_hide_the_engines_failure():
 
     with pytest.raises(MilesError, match="division by zero"):
         play_agent(forgiving, lambda _: 1 / 0)
-
-
-@pytest.fixture(scope="module")
-def url():
-    with small_servers() as (url, _):
-        yield url
 
 
 @pytest.fixture(scope="module")
@@ -206,8 +295,8 @@ def test_a_terminals_cap_counts_whatever_the_agent_does_next(in_terminal, later,
     assert in_terminal([{"command": "yes"}, *later], 1, catching) == (-1, "cap_output")
 
 
-def test_an_invalid_action_or_one_after_the_end_leaves_the_verdict_to_the_environment(in_terminal):
-    assert in_terminal([{"command": 5}], 1) == (0, "by_agent")
+def test_raising_on_an_invalid_action_forfeits_unless_the_environment_has_given_its_verdict(in_terminal):
+    assert in_terminal([SOLVE, {"command": 5}], 1) == (-1, "by_agent")
     assert in_terminal([JUDGE, SOLVE], 1) == (0, "by_agent")
 
 

@@ -181,6 +181,37 @@ def test_the_templates_variables_reach_every_turn():
     assert talk.contexts == ["<s>calm[user]a</s>[assistant]"]
 
 
+def test_a_rows_own_variables_and_tools_reach_every_turn():
+    settings = {"data.chat_template_kwargs": {"mood": "calm", "pace": "slow"}, "data.tool_key": "tools"}
+    own = {"mood": "glad", "tools": TOOLS * 2}
+    talk = Talk([TWO_CALLS], "{{ mood }} {{ pace }} " + WITH_CALLS, settings, template_arguments=own)
+    assert talk.say("a").text == TWO_CALLS
+    talk.say("b")
+    talk.say("c", tools=TOOLS)
+    talk.say("d", tools=[])
+    shown = [context.split("[user]")[0].removeprefix("<s>glad slow ") for context in talk.contexts]
+    assert shown == ["2 tools", "2 tools", "1 tools", ""]
+
+
+def test_a_reply_that_the_row_begins_is_continued_and_later_turns_are_new():
+    talk = Talk(["one", "two"], template_arguments={"continue_final_message": True, "add_generation_prompt": False})
+    talk.say("a", {"role": "assistant", "content": "Well,"})
+    talk.say("b")
+    assert talk.contexts[0] == "<s>[user]a</s>[assistant]Well,"
+    assert talk.contexts[1].endswith("[user]b</s>[assistant]")
+
+
+@pytest.mark.parametrize(
+    "writing", ["c.function.arguments | tojson", "'' + c.function.arguments", "c.function.arguments"]
+)
+@pytest.mark.parametrize("arguments", ['{"a": true}', {"a": True}])
+def test_a_calls_arguments_are_written_as_json_whichever_way_the_template_takes_them(writing, arguments):
+    talk = Talk(["one"], WITH_CALLS.replace("c.function | tojson", writing))
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    talk.say("a", call, {"role": "tool", "content": "x"})
+    assert '<tool_call>{"a": true}</tool_call>' in talk.contexts[0]
+
+
 def test_a_model_without_a_template_is_refused():
     with pytest.raises(InputError, match="no chat template"):
         Talk([], None)
@@ -195,6 +226,15 @@ def test_a_call_in_the_thinking_or_in_a_cut_off_reply_is_not_made():
 
 def whole_reply_as_call(text, tools):
     return "", [ToolCall(tools[0]["function"]["name"], {"s": text})]
+
+
+def careless(text, tools):
+    return "", [ToolCall(json.loads(text)["name"], {})]
+
+
+def test_whatever_a_parser_raises_on_a_reply_is_the_replys_fault():
+    talk = Talk(["{}"], WITH_CALLS, {"chat.tool_parser_path": f"{__name__}.careless"})
+    assert "cannot be read" in talk.say("a", tools=TOOLS).fault
 
 
 def test_a_parser_of_ones_own():

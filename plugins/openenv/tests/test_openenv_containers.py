@@ -11,8 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import create_autospec
 
 import pytest
-from miles_plugin_openenv import SandboxError, Throttled
-from playing import episodes, new_episode, play, small_servers, transcript
+from miles_plugin_openenv import ActionFailed, SandboxError, Throttled
+from miles_plugin_openenv.sandboxes import containers
+from playing import episodes, new_episode, play, rewards, small_servers, transcript
 from processes import wait_until
 from runs import contents
 
@@ -31,6 +32,7 @@ if sys.argv[1] == "run":
     if (folder / "error").exists():
         sys.exit((folder / "error").read_text())
     print("the-id")
+sys.exit((folder / "down").exists())
 """
 
 
@@ -95,6 +97,26 @@ def test_docker_publishes_on_loopback_and_removes_what_it_started(docker, abando
     assert docker()[2:] == [["stop", "the-id"], ["rm", "the-id"]]
 
 
+def test_a_containers_server_that_ends_is_the_agents_doing_unless_docker_is_down(docker, tmp_path, monkeypatch):
+    monkeypatch.setattr(containers, "_PATIENCE_SECONDS", 2)
+    provider = provider_of("docker")
+
+    async def main():
+        opening = asyncio.create_task(provider.open(new_episode()))
+        (run,) = await asyncio.to_thread(wait_until, lambda: docker()[1:])
+        with healthy_at(int(run[run.index("-p") + 1].split(":")[1])):
+            sandbox = await opening
+            await sandbox.check()
+        with pytest.raises(ActionFailed):
+            await sandbox.check()
+        (tmp_path / "down").touch()
+        with pytest.raises(SandboxError, match="service has failed"):
+            await sandbox.check()
+        await provider.close()
+
+    asyncio.run(main())
+
+
 def test_dockers_throttling_is_told_from_its_failures(docker, tmp_path):
     (tmp_path / "error").write_text("toomanyrequests: You have reached your pull rate limit.")
     with pytest.raises(Throttled):
@@ -111,6 +133,13 @@ def test_a_failing_run_leaves_no_secret_in_its_folder_or_its_error(docker, tmp_p
     assert SECRET not in "".join(traceback.format_exception(raised.value))
     assert b"HUB_TOKEN" in contents(tmp_path / "run")["config.yaml"]
     assert not any(SECRET.encode() in data for data in contents(tmp_path / "run").values())
+
+
+def test_dockers_error_does_not_show_a_variable_that_came_from_the_environment(docker, tmp_path):
+    (tmp_path / "error").write_text("no such image")
+    settings = {"sandbox.provider": "docker", "container.image": "env:1", "container.variables": {"KEY": SECRET}}
+    with episodes(settings) as part, pytest.raises(SandboxError, match=r"KEY=\[redacted\]"):
+        play(part, ["1"])
 
 
 @pytest.fixture
@@ -158,6 +187,20 @@ def test_a_daytona_sandbox_whose_server_dies_is_deleted(sdk):
         with pytest.raises(SandboxError, match=r"DEAD \[redacted\]"):
             play(part, ["1"])
     client.return_value.delete.assert_called_once_with(sandbox)
+
+
+@pytest.mark.parametrize("service_is_up", [True, False])
+def test_an_action_that_ends_its_server_on_daytona_is_a_wrong_answer(sdk, service_is_up):
+    _, sandbox, daytona = sdk
+
+    def crash(_):
+        sandbox.process.exec.return_value.result = "DEAD"
+        sandbox.process.exec.side_effect = None if service_is_up else daytona.DaytonaError("down")
+        return "crash"
+
+    with small_servers() as (url, _), episodes(DAYTONA) as part:
+        sandbox.create_signed_preview_url.return_value.url = f"{url}/adding"
+        assert rewards(part, crash) == [0 if service_is_up else None]
 
 
 def test_daytona_needs_its_key(monkeypatch):

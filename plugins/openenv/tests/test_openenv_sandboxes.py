@@ -21,6 +21,7 @@ from playing import HERE, descendants, episodes, new_episode, play, policy_sayin
 
 from miles_core import InputError
 from miles_core.cli.main import main
+from miles_core.testing.bench import Bench
 
 pytestmark = pytest.mark.xdist_group("openenv_sandboxes")
 
@@ -102,6 +103,15 @@ def test_no_error_shows_a_secret():
     logger.remove(handler)
     assert (results, pool.counts["closed"]) == ([None], 0)
     assert messages == ["A sandbox did not close, and may still run: OSError: [redacted] refused [redacted]\n"]
+
+
+def test_only_what_came_from_the_environment_and_is_no_path_or_locale_is_a_secret(monkeypatch, tmp_path):
+    variables = {"KEY": "the-api-key", "DATA": str(tmp_path), "LANG": "en_US.UTF-8", "LEVEL": "2"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(bubblewrap, "lacks", list)
+    settings = {"bubblewrap.app": "playing.app", "bubblewrap.variables": variables | {"MODE": "written-out"}}
+    assert Bench(["openenv"], settings).context.built("sandbox")[0].secrets == ("the-api-key",)
 
 
 def test_the_provider_in_the_docs_fills_the_slot(tmp_path):

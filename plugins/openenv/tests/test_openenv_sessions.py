@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import traceback
 import urllib.request
 
 import pytest
@@ -18,13 +19,19 @@ from miles_core import InputError
 from miles_core.rollout.policy import episode_clock
 from miles_core.testing import EpisodeContract, make_tiny_model
 
-pytestmark = pytest.mark.xdist_group("openenv_sessions")
+pytestmark = pytest.mark.xdist_group("openenv_servers")
+SIGNED = """
+from miles_core import Provider, hookimpl
+from miles_plugin_openenv import Sandbox
 
+class Signed:
+    async def open(self, episode):
+        return Sandbox({!r})
 
-@pytest.fixture(scope="module")
-def url():
-    with small_servers() as (url, _):
-        yield url
+@hookimpl
+def miles_sandbox():
+    return Provider("signed", lambda *_: Signed(), default=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +74,12 @@ def test_text_actions(adding, url):
 
 def test_the_rows_messages_come_first_and_stay_unchanged(adding):
     messages = [{"role": "system", "content": "Rules."}]
-    episode = policy_saying(["stop"]).play(adding, new_episode({"opening": "Level 2."}, messages))
-    assert transcript(episode) == ["<s>[system]Rules.[user]Level 2.[assistant]stop</s>"]
+    episode = policy_saying(["1"]).play(adding, new_episode({"opening": "Level 2."}, messages))
+    assert transcript(episode)[0].startswith("<s>[system]Rules.[user]Level 2.[assistant]1</s>")
     assert messages == [{"role": "system", "content": "Rules."}]
 
 
-def test_an_environment_that_ends_without_a_reward_gives_none_but_running_out_of_turns_forfeits(adding):
-    assert play(adding, ["stop"]).reward is None
+def test_running_out_of_turns_forfeits(adding):
     episode = play(adding, ["dawdle"])
     assert (episode.reward, episode.status, episode.metadata["ending"]) == (0, "truncated", "turns")
 
@@ -89,7 +95,7 @@ def test_a_reply_that_is_cut_off_is_not_sent(adding):
 
 
 def test_a_long_observation_keeps_both_ends(adding):
-    (shown,) = re.findall(r"start.*end", transcript(play(adding, ["long", "stop"]))[0], re.DOTALL)
+    (shown,) = re.findall(r"start.*end", transcript(play(adding, ["long", "1", "stop"]))[0], re.DOTALL)
     assert len(shown) == 4000 + len("\n[...]\n")
 
 
@@ -104,10 +110,7 @@ def test_an_invalid_action_costs_a_turn(adding):
 @pytest.mark.parametrize(
     ("replies", "metadata", "cause"),
     [
-        (["1", "raise"], {}, "the database is gone"),
-        (["1", "misbuild"], {}, "valid string"),
-        (["1", "confuse"], {}, "valid string"),
-        (["1", "rude"], {}, "Unable to serialize.*validator.*InvalidAction"),
+        (["1", "outage"], {}, "the database is gone"),
         (["1"], {"opening": "raise"}, "no such level"),
     ],
 )
@@ -207,7 +210,7 @@ def test_episodes_queue_at_a_full_server_and_every_session_closes(url):
     async def cancelled(playing, seconds):
         return await asyncio.wait_for(playing, seconds)
 
-    scripts = [["sleep 0.02", "1.5", "stop"], ["raise"]] * 10
+    scripts = [["sleep 0.02", "1.5", "stop"], ["outage"]] * 10
     with episodes({"openenv_server.url": f"{url}/two"}) as part:
         played = [new_episode() for _ in scripts]
         finishing = [part(episode, policy_saying(script)) for episode, script in zip(played, scripts, strict=True)]
@@ -268,7 +271,7 @@ def test_waiting_is_not_the_episodes_time_but_a_server_that_stays_full_is_no_ver
 def test_a_token_is_sent_but_never_shown(url, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "the-server-token")
     with episodes({"openenv_server.url": f"{url}/adding", "openenv_server.token_variable": "MY_TOKEN"}) as part:
-        assert "It is [redacted]." in transcript(play(part, ["token", "stop"]))[0]
+        assert "It is [redacted]." in transcript(play(part, ["token", "1", "stop"]))[0]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         settings = {"openenv_server.url": f"http://127.0.0.1:{listener.getsockname()[1]}", "sandbox.timeout": 0.5}
         with episodes(settings | {"openenv_server.token_variable": "MY_TOKEN"}) as part, pytest.raises(SandboxError):
@@ -276,6 +279,26 @@ def test_a_token_is_sent_but_never_shown(url, monkeypatch):
         listener.settimeout(10)
         with listener.accept()[0] as connection:
             assert b"Authorization: Bearer the-server-token" in connection.recv(9999)
+
+
+@pytest.mark.parametrize("address", ["{}/hunter2", "{}/nothing?key=hunter2"])
+def test_an_error_shows_only_the_host_of_a_url(url, tmp_path, address):
+    (tmp_path / "signed.py").write_text(SIGNED.format(address.format(url)))
+    with episodes({}, tmp_path / "signed.py") as part, pytest.raises(SandboxError, match=url) as raised:
+        play(part, ["1"])
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_providers_url_may_have_a_query(url, tmp_path):
+    (tmp_path / "signed.py").write_text(SIGNED.format(f"{url}/adding?key=hunter2"))
+    with episodes({}, tmp_path / "signed.py") as part:
+        assert play(part, ["2", "stop"]).reward == 2
+
+
+def test_the_model_is_shown_the_rows_tools(adding):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    policy, episode = policy_saying(["1", "stop"]), new_episode(template_arguments={"tools": tools})
+    assert '"name": "add"' in transcript(policy.play(adding, episode))[0]
 
 
 FORGETTING = (

@@ -14,6 +14,7 @@ from playing import (
     new_episode,
     play,
     policy_saying,
+    scored,
     transcript,
     write_task,
 )
@@ -62,7 +63,9 @@ def terminal(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOST_SECRET", "kept-outside")
         settings = {f"bubblewrap.{name}": cap for name, cap in caps.items()}
-        with episodes(settings | {"bubblewrap.tasks": str(tasks), "bubblewrap.variables": {"GIVEN": "yes"}}) as part:
+        patch.setenv("HOST_KEY", "handed-in-42")
+        settings["bubblewrap.variables"] = {"GIVEN": "yes", "KEY": "Bearer handed-in-42"}
+        with episodes(settings | {"bubblewrap.tasks": str(tasks)}) as part:
             yield part
 
 
@@ -175,6 +178,26 @@ def test_rewards_that_the_tests_write_or_fail_to(terminal):
     assert play(terminal, ["touch done; chmod 0 /app", DONE], task_id="strict").reward == 0
 
 
+@pytest.mark.parametrize("task", ["unproven", "nan"])
+def test_tests_that_write_no_reward_are_no_way_out_of_a_verdict(terminal, task):
+    (episode,) = scored(terminal, ["ls", DONE], task_id=task)
+    assert episode.reward == 0
+    assert "left no number" in episode.error
+
+
+def test_a_variable_from_the_hosts_environment_is_set_but_never_shown(terminal):
+    assert output_of(terminal, "echo $KEY ${#KEY}") == "Bearer [redacted] 19"
+
+    def look(playing):
+        shown.extend(descendants(holding="handed-in-42"))
+        playing.cancel()
+
+    shown = []
+    with pytest.raises(asyncio.CancelledError):
+        while_a_command_runs(terminal, look)
+    assert not shown
+
+
 @pytest.mark.parametrize("command", ["touch /app/done; rm -r /srv/site", "touch /app/done; chmod 0 ."])
 def test_an_agent_that_ruins_the_working_folder_scores_0_even_where_there_is_no_solution(terminal, command):
     assert play(terminal, [command, DONE], task_id="built").reward == 0
@@ -183,8 +206,6 @@ def test_an_agent_that_ruins_the_working_folder_scores_0_even_where_there_is_no_
 @pytest.mark.parametrize(
     ("task", "cause"),
     [
-        ("unproven", "left no number"),
-        ("nan", "left no number"),
         ("lacking", "does not pass its tests in this sandbox.*no-such-test-runner: command not found"),
         ("unbuildable", "its Dockerfile ended with status 100. no network"),
         ("plane", "no task 'plane'. Did you mean plain?"),

@@ -108,15 +108,22 @@ def run(request: dict[str, Any], data: bytes, limits: dict[str, Any]) -> dict[st
     for folder in request["folders"]:
         os.makedirs(folder, exist_ok=True)
     (printed, printing), (reported, reporting) = os.pipe(), os.pipe()
-    with open(os.memfd_create("input"), "w+b") as stdin:
+    with open(os.memfd_create("input"), "w+b") as stdin, open(os.memfd_create("variables"), "w+b") as variables:
         stdin.write(data)
         stdin.seek(0)
+        # A null byte would begin another option.
+        assert not any("\0" in name + value for name, value in request["variables"].items())
+        # Not as arguments, which every user of the machine can read.
+        variables.writelines(
+            os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in request["variables"].items()
+        )
+        variables.seek(0)
         subprocess.Popen(
-            ["/bwrap", "--json-status-fd", str(reporting), *request["arguments"]],
+            ["/bwrap", "--json-status-fd", str(reporting), "--args", str(variables.fileno()), *request["arguments"]],
             stdin=stdin,
             stdout=printing,
             stderr=printing,
-            pass_fds=[reporting, *request["descriptors"]],
+            pass_fds=[reporting, variables.fileno(), *request["descriptors"]],
             env={},
         )
     for descriptor in (printing, reporting, *request["descriptors"]):

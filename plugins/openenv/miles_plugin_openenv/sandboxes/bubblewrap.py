@@ -12,7 +12,7 @@ from pathlib import Path
 import aiohttp
 
 from miles_core import Config, Episode, InputError, RunContext
-from miles_plugin_openenv.errors import CapHit, SandboxError
+from miles_plugin_openenv.errors import ActionFailed, CapHit, SandboxError
 from miles_plugin_openenv.sandboxes.enclosure import (
     INSIDE,
     WORK_DISK,
@@ -25,7 +25,9 @@ from miles_plugin_openenv.sandboxes.enclosure import (
 )
 from miles_plugin_openenv.sandboxes.listener import PrivateListener
 from miles_plugin_openenv.sandboxes.protocol import Sandbox, SandboxProvider
+from miles_plugin_openenv.sandboxes.redaction import secrets_among
 from miles_plugin_openenv.settings import BubblewrapSettings, SandboxSettings, action_seconds
+from miles_plugin_openenv.terminal import OPTIONS_VARIABLE
 from miles_plugin_openenv.terminal.tasks import Task, load_tasks
 
 _URL = "http://sandbox"
@@ -105,7 +107,7 @@ class EnclosedServers:
 
     def __init__(self, settings: BubblewrapSettings, limits: Limits) -> None:
         assert settings.app is not None
-        self._limits, self._trial = limits, _Trial(limits)
+        self._limits, self._trial, self.secrets = limits, _Trial(limits), secrets_among(settings.variables)
         self._app = settings.app if ":" in settings.app else ":".join(settings.app.rsplit(".", 1))
         places = {path: path for path in python_folders(sys.base_prefix, sys.prefix)}
         places |= {"/server/serve.py": str(INSIDE / "serve.py"), **_source_of(self._app)}
@@ -134,7 +136,9 @@ class EnclosedServers:
                 outcome = serving.result()
                 if outcome.cap:
                     raise CapHit(outcome.cap)
-                raise SandboxError(f"the server ended with status {outcome.status}. {outcome.output.strip()[-2000:]}")
+                raise ActionFailed(f"the server ended with status {outcome.status}. {outcome.output.strip()[-2000:]}")
+            # No network lies in between.
+            raise ActionFailed("the server does not answer")
 
         async def close() -> None:
             serving.cancel()
@@ -145,13 +149,14 @@ class EnclosedServers:
         try:
             if not await _wait_for_server(listener):
                 await check()
-                raise SandboxError("the server did not start")
         except BaseException as error:
             await close()
             if isinstance(error, CapHit):
                 raise SandboxError(f"the server alone reaches the cap on {error.cap}. Raise that.") from None
+            if isinstance(error, ActionFailed):
+                raise SandboxError(str(error)) from None
             raise
-        return Sandbox(_URL, close, unix_socket=listener.path, check=check)
+        return Sandbox(_URL, close, unix_socket=listener.path, secrets=self.secrets, check=check)
 
 
 def _source_of(app: str) -> dict[str, str]:
@@ -171,7 +176,7 @@ class TerminalServer:
 
     def __init__(self, settings: BubblewrapSettings, limits: Limits, capacity: int) -> None:
         assert settings.tasks is not None
-        self._trial = _Trial(limits)
+        self._trial, self.secrets = _Trial(limits), secrets_among(settings.variables)
         self._options = {
             "folder": settings.tasks,
             "limits": vars(limits),
@@ -188,7 +193,9 @@ class TerminalServer:
         descriptor = self._listener.socket.fileno()
         # It ends with its input, however this process ends.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "miles_plugin_openenv.terminal", json.dumps(self._options), str(descriptor)],
+            [sys.executable, "-P", "-m", "miles_plugin_openenv.terminal", str(descriptor)],
+            # Not as an argument, which every user of the machine can read.
+            env=os.environ | {OPTIONS_VARIABLE: json.dumps(self._options)},
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
@@ -204,7 +211,7 @@ class TerminalServer:
         if not await _wait_for_server(self._listener):
             said = os.pread(self._log.fileno(), 2000, max(0, self._log.seek(0, os.SEEK_END) - 2000))
             raise SandboxError(f"the terminal server ended. {said.decode(errors='replace').strip()}")
-        return Sandbox(_URL, unix_socket=self._listener.path)
+        return Sandbox(_URL, unix_socket=self._listener.path, secrets=self.secrets)
 
     def close(self) -> None:
         process, self._process = self._process, None

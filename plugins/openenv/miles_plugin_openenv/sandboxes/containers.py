@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import shutil
 import socket
+import subprocess
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -12,13 +13,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from miles_core import Episode, InputError, RunContext
-from miles_plugin_openenv.errors import Throttled
+from miles_plugin_openenv.errors import ActionFailed, SandboxError, Throttled
 from miles_plugin_openenv.sandboxes.protocol import Sandbox
-from miles_plugin_openenv.sandboxes.redaction import secret_in
+from miles_plugin_openenv.sandboxes.redaction import secret_in, secrets_among
 from miles_plugin_openenv.settings import ContainerSettings, DaytonaSettings, SandboxSettings
 
 # OpenEnv names a container after the millisecond, and a free port can be taken before Docker binds it.
 _DOCKER_ASKS_AGAIN = re.compile(r"toomanyrequests|already in use|already allocated", re.IGNORECASE)
+_PATIENCE_SECONDS = 10
 
 
 def docker_lacks() -> list[str]:
@@ -38,7 +40,7 @@ class _Containers(ABC):
             raise InputError(f"The sandbox {type(self).__name__.lower()} cannot be used. {lacks[0]}")
         self._settings, pool = context.config.section(ContainerSettings), context.config.section(SandboxSettings)
         secrets = {name: secret_in(name, "--container-secrets") for name in self._settings.secrets}
-        self.secrets = tuple(secrets.values())
+        self.secrets = (*secrets.values(), *secrets_among(self._settings.variables))
         self._variables, self._seconds = {**self._settings.variables, **secrets}, pool.timeout
         self._threads = ThreadPoolExecutor(pool.max_open + pool.max_starting)
 
@@ -50,6 +52,10 @@ class _Containers(ABC):
 
     @abstractmethod
     def _is_throttling(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def _has_lost_server(self, provider: Any, url: str) -> bool:
+        """Whether the server has ended or hangs. It raises if the service itself fails."""
 
     def _stop(self, provider: Any) -> None:
         try:
@@ -86,7 +92,15 @@ class _Containers(ABC):
         async def close() -> None:
             await asyncio.wrap_future(self._threads.submit(self._stop, provider))
 
-        return Sandbox(url, close, secrets=self.secrets + self._secrets_in(url))
+        async def check() -> None:
+            try:
+                is_lost = await asyncio.wrap_future(self._threads.submit(self._has_lost_server, provider, url))
+            except Exception as error:
+                raise SandboxError(f"the container's service has failed: {type(error).__name__}: {error}") from None
+            if is_lost:
+                raise ActionFailed("the container's server has ended or hangs")
+
+        return Sandbox(url, close, secrets=self.secrets + self._secrets_in(url), check=check)
 
     def _secrets_in(self, url: str) -> tuple[str, ...]:
         return ()
@@ -117,6 +131,13 @@ class Docker(_Containers):
         provider.wait_for_ready(f"http://{address}", timeout_s=self._seconds)
         return f"http://{address}"
 
+    def _has_lost_server(self, provider: Any, url: str) -> bool:
+        with suppress(TimeoutError):
+            provider.wait_for_ready(url, timeout_s=_PATIENCE_SECONDS)
+            return False
+        subprocess.run(["docker", "version"], capture_output=True, check=True, timeout=_PATIENCE_SECONDS)
+        return True
+
     def _is_throttling(self, error: Exception) -> bool:
         return bool(_DOCKER_ASKS_AGAIN.search(str(error)))
 
@@ -145,6 +166,13 @@ class Daytona(_Containers):
             # OpenEnv's message holds the signed URL.
             raise TimeoutError("its server did not become ready (--sandbox-timeout)") from None
         return url
+
+    def _has_lost_server(self, provider: Any, url: str) -> bool:
+        # It asks Daytona about the process, so these errors come only from a service that answers.
+        with suppress(RuntimeError, TimeoutError):
+            provider.wait_for_ready(url, timeout_s=_PATIENCE_SECONDS)
+            return False
+        return True
 
     def _secrets_in(self, url: str) -> tuple[str, ...]:
         """The signature is part of the host's name."""

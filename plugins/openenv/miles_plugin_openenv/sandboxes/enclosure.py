@@ -118,6 +118,7 @@ class Enclosure:
         assert process.stdout
         request = {
             "arguments": self._arguments(command, view),
+            "variables": {"PATH": PATH, "HOME": "/root", "LANG": "C.UTF-8", **view.variables},
             "folders": list(view.writable.values()),
             "seconds": seconds,
             "size": len(data),
@@ -145,8 +146,6 @@ class Enclosure:
         for option, folders in (("--bind", view.writable), ("--ro-bind", view.read_only)):
             words += [word for place, folder in folders.items() for word in (option, folder, place)]
         words += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        for name, value in {"PATH": PATH, "HOME": "/root", "LANG": "C.UTF-8", **view.variables}.items():
-            words += ["--setenv", name, value]
         # The keeper notices a cap. These hold back what would grow too far between two of its looks.
         limits = self._limits
         backstops = [f"--data={4 * limits.memory}", f"--nproc={2 * limits.processes}", f"--fsize={2 * limits.disk}"]

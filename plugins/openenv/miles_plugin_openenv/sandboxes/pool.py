@@ -11,7 +11,7 @@ from loguru import logger
 from miles_core import Episode, MilesError, Policy
 from miles_plugin_openenv.errors import SandboxError, Throttled
 from miles_plugin_openenv.sandboxes.protocol import Sandbox, SandboxProvider
-from miles_plugin_openenv.sandboxes.redaction import redact
+from miles_plugin_openenv.sandboxes.redaction import redact, with_only_hosts
 from miles_plugin_openenv.settings import SandboxSettings
 
 _LONGEST_DELAY = 30
@@ -102,7 +102,7 @@ class Pool:
         if isinstance(error, MilesError):
             return type(error)(redact(str(error), secrets))
         kind = "" if isinstance(error, SandboxError) else f"{type(error).__name__}: "
-        return SandboxError(redact(f"{what}: {kind}{error}", secrets))
+        return SandboxError(with_only_hosts(redact(f"{what}: {kind}{error}", secrets)))
 
     async def close(self) -> None:
         if self._holders:

@@ -19,9 +19,10 @@ class Sandbox:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """Taken out of every error and observation."""
     check: Callable[[], Awaitable[None]] | None = None
-    """Called when the server stops answering. Raises `CapHit` or `SandboxError` if the sandbox has ended.
+    """Called when the server stops answering. Unset: the server's /health is asked.
 
-    Unset: the server's /health is asked.
+    It raises `SandboxError` if the sandbox has failed, and `CapHit` at a cap. If the sandbox is sound but its server,
+    which only this episode can reach, has ended or hangs, it raises `ActionFailed`.
     """
 
 

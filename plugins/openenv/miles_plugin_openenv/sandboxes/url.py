@@ -19,7 +19,7 @@ def check_url(settings: ServerSettings) -> None:
         raise InputError("The sandbox url needs --openenv-url, such as http://127.0.0.1:8000.")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InputError(
-            "--openenv-url is saved in the run folder, so it may hold no user, password or query. "
+            "--openenv-url may hold no user, password or query, as settings are shown and saved in the run folder. "
             "Put a token in an environment variable, and name that in --openenv-token-variable."
         )
 

@@ -1,4 +1,4 @@
-"""The terminal server's process: `OPTIONS DESCRIPTOR`. It ends with its input, and its enclosures end with it."""
+"""The terminal server's process: its argument is a socket. It ends with its input, and its enclosures with it."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from miles_plugin_openenv.sandboxes.enclosure import Limits
+from miles_plugin_openenv.terminal import OPTIONS_VARIABLE
 from miles_plugin_openenv.terminal.tasks import load_tasks
 
 
@@ -24,12 +25,12 @@ def main() -> None:
     sys.modules["gradio"] = None  # type: ignore[assignment]
     from miles_plugin_openenv.terminal.server import Suite, make_app
 
-    options = json.loads(sys.argv[1])
+    options = json.loads(os.environ[OPTIONS_VARIABLE])
     tasks, limits = load_tasks(Path(options["folder"])), Limits(**options["limits"])
     suite = Suite(tasks, limits, options["variables"], options["command_seconds"], options["run_solutions"])
     app = make_app(suite, options["capacity"])
     config = uvicorn.Config(app, interface="asgi3", loop="asyncio", log_level="warning", ws_ping_interval=None)
-    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[2]))])
+    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
 
 main()

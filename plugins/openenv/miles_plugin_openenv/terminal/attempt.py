@@ -32,8 +32,12 @@ _NOT_STARTED = 125
 _READ_REWARD = "cd /logs/verifier; for file in reward.txt reward.json; do [ -f $file ] && exec head -c 9999 $file; done"
 
 
-class NoReward(SandboxError):
-    """The tests ran, but wrote no number."""
+class NoReward(Exception):
+    """The tests wrote no number."""
+
+
+class FolderGone(NoReward):
+    """The tests could not start, as the agent has removed or locked the working folder."""
 
 
 class Attempt:
@@ -90,7 +94,7 @@ class Attempt:
         if outcome.status is None:
             raise CapHit(outcome.cap or "time")
         if outcome.status == _NOT_STARTED and not await self._can_enter(view):
-            return 0, f"The working folder is gone or closed. {outcome.output}"
+            raise FolderGone(f"the working folder is gone or closed. {outcome.output}")
         written = await self._enclosure.run(["sh", "-c", _READ_REWARD], View({}, logs), task.test_seconds)
         if outcome.status > 128 or (reward := _number_in(written.output)) is None:
             raise NoReward(

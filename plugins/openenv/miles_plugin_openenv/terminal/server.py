@@ -12,9 +12,9 @@ from typing import Any, Literal, NoReturn, TypeVar
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from pydantic import Field
 
-from miles_plugin_openenv.errors import CapHit, SandboxError
+from miles_plugin_openenv.errors import OUTAGE_MARK, CapHit, SandboxError
 from miles_plugin_openenv.sandboxes.enclosure import Enclosure, Limits
-from miles_plugin_openenv.terminal.attempt import Attempt, NoReward
+from miles_plugin_openenv.terminal.attempt import Attempt, FolderGone, NoReward
 from miles_plugin_openenv.terminal.tasks import Task
 
 T = TypeVar("T")
@@ -121,11 +121,14 @@ class TerminalEnvironment(Environment):
             outcome = await _while_connected(attempt.execute(action.command, self._suite.command_seconds))
         except CapHit as hit:
             return TerminalObservation(done=True, reward=0, info={"cap": hit.cap})
-        except NoReward:
-            if not self._is_proven:
+        except NoReward as error:
+            if not (self._is_proven or isinstance(error, FolderGone)):
+                # A wrong answer too, but as an error it is shown, and ends a run whose tests never work.
                 raise
-            # They do write one for the solution, so it is the agent's work that broke them.
-            return TerminalObservation(done=True, reward=0, info={"harness": "tests/test.sh"})
+            return TerminalObservation(done=True, reward=0, info={"broke_tests": True})
+        except Exception as error:
+            # No command can make this server raise.
+            raise SandboxError(f"{OUTAGE_MARK}: {error}") from None
         self._attempt = attempt
         return TerminalObservation(output=outcome.output, info={"exit_code": outcome.status})
 
