@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
+import math
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Literal
@@ -117,7 +118,9 @@ class Episode:
         This is for what the policy is known to have caused. Let an unexpected exception through instead: it is scored
         in the same way, but its traceback is shown, and a run in which everything raises is stopped.
         """
-        self.reward, self.error, self.forfeited = 0.0, reason, True
+        # A negative reward that the episode has set stays, or a forfeit would be a way out of its penalties.
+        own = self.reward if isinstance(self.reward, int | float) and math.isfinite(self.reward) else 0.0
+        self.reward, self.error, self.forfeited = min(0.0, own), reason, True
         if self.status != "truncated":
             self.status = "completed"
 

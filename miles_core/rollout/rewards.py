@@ -60,7 +60,7 @@ class Rewards:
             episode.reward = sum(self._settings.terms.get(name, 1.0) * episode.reward_terms[name] for name in names)
             if not names:
                 episode.fail("The episode set no reward, and no reward is chosen.")
-        score_forfeits(group.episodes, among=_to_grade(group.episodes))
+        score_forfeits(group.episodes, among=group.episodes)
 
     async def _apply(self, part: Part[Any], group: Group, episodes: list[Episode]) -> None:
         results = await self._call(part, episodes)
