@@ -9,6 +9,7 @@ from typing import Any
 
 from loguru import logger
 
+from miles_core.config.adapters import with_adapters_resolved
 from miles_core.config.catalog import Catalog
 from miles_core.config.request import Given, Request
 from miles_core.config.schema import CORE_SECTIONS, Config
@@ -23,7 +24,7 @@ def resolve(request: Request, plugins: PluginSet, slots: Collection[str], also_r
     """The config of a command that fills those slots, and reads the sections `also_read` itself."""
     catalog = plugins.catalog
     request = _with_entries_gathered(request, catalog)
-    values = _convert(request, catalog)
+    values = with_adapters_resolved(_convert(request, catalog), request)
     defaults = plugins.defaults(FrozenDict(values))
     for key in _outdated(request, plugins, defaults):
         values.pop(key, None)

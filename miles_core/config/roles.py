@@ -82,6 +82,12 @@ class LoraSettings:
     adapter_path: str | None = setting(
         None, "A PEFT adapter of that rank and alpha, to start from.", kind="input_path", only_if=_WITH_LORA
     )
+    adapter_is_model: bool = setting(
+        False,
+        "That adapter is part of the starting model: of its tokenizer, and of the default reference and critic. "
+        "An adapter as --hf-checkpoint sets it.",
+        only_if=("--lora-adapter-path is set", lambda config: bool(config.lora.rank and config.lora.adapter_path)),
+    )
 
 
 @dataclass(frozen=True)
