@@ -8,9 +8,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
+
+from miles_core.config.adapters import ADAPTER_CONFIG, is_hub_name
 from miles_core.config.schema import Config
 from miles_core.errors import InputError, describe
+from miles_core.rollout.context_length import position_limit
 
+_NO_LIMIT = 1 << 30
 _READING_THE_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
 
 
@@ -19,9 +24,11 @@ def loading_model(path: str) -> Iterator[None]:
     """Turn whatever goes wrong in reading a Hugging Face model into an `InputError` that names it."""
     import transformers
 
-    if not Path(path).is_dir() and (Path(path).exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)):
+    if not Path(path).is_dir() and not is_hub_name(path):
         raise InputError(f"The model {path} is neither a folder nor a hub name.")
     if Path(path).is_dir() and not (Path(path) / "config.json").is_file():
+        if (Path(path) / ADAPTER_CONFIG).is_file():
+            raise InputError(f"{path} is an adapter, where a whole model is needed. Merge it into its base model.")
         hint = f" The model of that run is in {Path(path) / 'hf'}." if (Path(path) / "hf").is_dir() else ""
         raise InputError(f"The model folder {path} has no config.json.{hint}")
     transformers.utils.logging.disable_progress_bar()
@@ -43,7 +50,7 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     context_length: int
-    """Most tokens of prompt and response."""
+    """Most tokens of prompt and response. An engine that has less room lowers it as it starts."""
     started: datetime
     """The time that chat templates see. A resume keeps it, or a template with a date would change the prompts."""
 
@@ -55,12 +62,13 @@ class ModelInfo:
             raise InputError("No model is chosen. Give --hf-checkpoint.")
         self.path = path = config.model.path
         trust = config.model.trust_remote_code
+        adapter = config.lora.adapter_path if config.lora.adapter_is_model else None
         with loading_model(path):
             whole = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+            self.tokenizer = _tokenizer(path, adapter, whole, trust)
         # Without tokenizer files, transformers builds an empty tokenizer and says nothing.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
-            raise InputError(f"The model {path} has no tokenizer files.")
+            raise InputError(f"The model {adapter or path} has no tokenizer files.")
         architecture = whole.get_text_config()
         self.model_type, self.vocab_size = whole.model_type, architecture.vocab_size
 
@@ -71,7 +79,7 @@ class ModelInfo:
         found = {token for ending in endings for token in (ending if isinstance(ending, list) else [ending])}
         self.eos_token_ids = tuple(sorted(t for t in found if t is not None and t < self.vocab_size))
 
-        self.context_length = _context_length(architecture, config.rollout.max_context_len)
+        self.context_length = _context_length(architecture, config)
         self._skip_special_tokens = config.rollout.skip_special_tokens
         bos = self.tokenizer.bos_token_id
         adds_bos = self.tokenizer.encode("a")[:1] == [bos] != self.tokenizer.encode("a", add_special_tokens=False)[:1]
@@ -136,12 +144,36 @@ def _generation_eos(path: str) -> Any:
     return json.loads(Path(cached_file(path, "generation_config.json")).read_bytes()).get("eos_token_id")
 
 
-def _context_length(architecture: Any, wanted: int | None) -> int:
-    limit = getattr(architecture, "max_position_embeddings", None)
-    rope = getattr(architecture, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length all positions are encoded anew, so sampled log-probs could not be reproduced.
-        limit = rope.get("original_max_position_embeddings") or architecture.original_max_position_embeddings
-    if limit and wanted and wanted > limit:
-        raise InputError(f"--rollout-max-context-len {wanted} is above the model's limit of {limit} tokens.")
-    return int(wanted or limit or 1 << 30)
+def _tokenizer(path: str, adapter: str | None, architecture: Any, trust: bool) -> Any:
+    """An adapter may bring a tokenizer or a chat template. What it lacks is its base model's."""
+    import transformers
+
+    def adapters(name: str) -> Any:
+        return adapter and transformers.utils.cached_file(adapter, name, _raise_exceptions_for_missing_entries=False)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+    if adapters("tokenizer_config.json"):
+        template = tokenizer.chat_template
+        tokenizer = transformers.AutoTokenizer.from_pretrained(adapter, config=architecture, trust_remote_code=trust)
+        tokenizer.chat_template = tokenizer.chat_template or template
+    elif file := adapters("chat_template.jinja"):
+        tokenizer.chat_template = Path(file).read_text(encoding="utf-8")
+    return tokenizer
+
+
+def _context_length(architecture: Any, config: Config) -> int:
+    """In training, the reference, the teacher and the critic read every token too."""
+    import transformers
+
+    limits = {"the model's": position_limit(architecture)}
+    for role in ("ref", "teacher", "critic") if "objective" in config.providers else ():
+        if path := getattr(config, role).load:
+            with loading_model(path):
+                other = transformers.AutoConfig.from_pretrained(path, trust_remote_code=config.model.trust_remote_code)
+            limits[f"--{role}-load's"] = position_limit(other.get_text_config())
+    limit, whose = min(((limit or _NO_LIMIT, whose) for whose, limit in limits.items()), key=lambda pair: pair[0])
+    if (wanted := config.rollout.max_context_len) and wanted > limit:
+        raise InputError(f"--rollout-max-context-len {wanted} is above {whose} limit of {limit} tokens.")
+    if not wanted and whose != "the model's":
+        logger.info("The context is held to {} limit of {} tokens.", whose, limit)
+    return wanted or limit

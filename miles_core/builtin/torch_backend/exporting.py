@@ -47,4 +47,4 @@ def write_model(folder: Path, module: Any, weights: dict[str, Tensor], original:
     if _has_adapter(module):
         from miles_core.builtin.torch_backend.lora import write_adapter
 
-        write_adapter(folder / "adapter", module, {name: w for name, w in weights.items() if ".lora_" in name})
+        write_adapter(folder / "adapter", module, weights)

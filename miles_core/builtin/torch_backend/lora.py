@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from miles_core import Config, InputError, derive_seed
 
-_NAME = "default"
+_NAME, _PREFIX = "default", "base_model.model."
 
 
 def add_adapter(module: Any, config: Config, start: str | None) -> None:
@@ -27,8 +28,10 @@ def add_adapter(module: Any, config: Config, start: str | None) -> None:
     )
     if (lora.r, lora.lora_alpha) != (settings.rank, settings.alpha):
         raise InputError(f"The adapter {start} needs --lora-rank {lora.r} --lora-alpha {lora.lora_alpha}.")
-    if lora.init_lora_weights not in (True, False, "gaussian"):
+    if lora.init_lora_weights not in (True, False):
         raise InputError(f"The adapter {start} changes its base model ({lora.init_lora_weights}). Convert it to LoRA.")
+    if lora.layer_replication:
+        raise InputError(f"The adapter {start} adds layers to its base model (layer_replication), so it is not merged.")
     if names or not start:
         lora.target_modules = "all-linear" if names in ([], ["all-linear"]) else set(names)
     # Seeded, since all ranks must start from the same adapter.
@@ -42,10 +45,12 @@ def add_adapter(module: Any, config: Config, start: str | None) -> None:
     plain = {f"{layer}.lora_{part}.{_NAME}.weight" for layer in layers for part in "AB"}
     others = [name for name, parameter in module.named_parameters() if parameter.requires_grad and name not in plain]
     if others := others + [name for name, layer in layers.items() if layer.lora_variant]:
-        raise InputError(f"Only plain LoRA on linear layers can be trained, and {others[0]} is not (--target-modules).")
+        cause = f"Merge the adapter {start} into its base model, and train that" if start else "See --target-modules"
+        raise InputError(f"Only plain LoRA on linear layers can be trained, and {others[0]} is not. {cause}.")
     _refuse_tied(module, layers)
     if start:
-        _load_weights(wrapped, start)
+        # peft stores the embedding and the head with an adapter that adapts them, or that came with new tokens.
+        module.stored_with_adapter = {name.removeprefix(_PREFIX) for name in _load_weights(wrapped, start)}
 
 
 def merge_adapter(module: Any, path: str) -> None:
@@ -81,18 +86,24 @@ def _read_config(path: str) -> Any:
         lora = peft.PeftConfig.from_pretrained(path)
     if not isinstance(lora, peft.LoraConfig):
         raise InputError(f"The adapter {path} is not LoRA, but {type(lora).__name__.removesuffix('Config')}.")
+    if lora.task_type not in (None, "CAUSAL_LM"):
+        raise InputError(f"The adapter {path} is for the task {lora.task_type}, not for a causal language model.")
+    if lora.init_lora_weights in ("gaussian", "eva", "orthogonal"):
+        # These left the base model as it was, and what they drew is replaced by the adapter's weights.
+        lora.init_lora_weights = True
     lora.inference_mode, lora.base_model_name_or_path = False, None
     return lora
 
 
-def _load_weights(wrapped: Any, path: str) -> None:
-    """Strictly, as peft only warns of weights that are missing or left over."""
+def _load_weights(wrapped: Any, path: str) -> list[str]:
+    """Strictly, as peft only warns of weights that are missing or left over. Returns their names."""
     with _reading(path):
         weights = peft.utils.load_peft_weights(path, device="cpu")
         report = peft.set_peft_model_state_dict(wrapped, weights)
     trained = {name for name, parameter in wrapped.named_parameters() if parameter.requires_grad}
     if odd := sorted({*report.unexpected_keys, *trained.intersection(report.missing_keys)}):
         raise InputError(f"The adapter {path} does not fit the model and its adapted layers: see {odd[0]}.")
+    return list(weights)
 
 
 def _refuse_tied(module: Any, layers: Mapping[str, Any]) -> None:
@@ -105,17 +116,31 @@ def adapted_layers(module: Any) -> dict[str, Any]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, peft.tuners.lora.Linear)}
 
 
+def keep_start(module: Any) -> None:
+    """Copy the adapter as it is, to stay on when the trained one is `switched_off`."""
+    for layer in adapted_layers(module).values():
+        layer.register_buffer("start_A", layer.lora_A[_NAME].weight.detach().clone(), persistent=False)
+        layer.register_buffer("start_B", layer.lora_B[_NAME].weight.detach().clone(), persistent=False)
+
+
 @contextmanager
 def switched_off(module: Any) -> Iterator[None]:
     """By its scale, since peft's own switch changes `requires_grad`, which FSDP2 reads only once."""
-    scales = {layer: layer.scaling[_NAME] for layer in adapted_layers(module).values()}
-    try:
-        for layer in scales:
+    with ExitStack() as afterwards:
+        for layer in adapted_layers(module).values():
+            afterwards.callback(layer.scaling.update, dict(layer.scaling))
+            if hasattr(layer, "start_A"):
+                afterwards.enter_context(layer.register_forward_hook(partial(_add_start, layer.scaling[_NAME])))
             layer.scaling[_NAME] = 0.0
         yield
-    finally:
-        for layer, scale in scales.items():
-            layer.scaling[_NAME] = scale
+
+
+def _add_start(scale: float, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """In the type that the trained adapter computes in, so that the two agree until it has changed."""
+    states, dtype = inputs[0], layer.lora_A[_NAME].weight.dtype
+    for factor in (layer.start_A, layer.start_B):
+        states = torch.nn.functional.linear(states.to(dtype), factor.to(dtype))
+    return (output + states * scale).to(output.dtype)
 
 
 def merged(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -134,7 +159,8 @@ def merged(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple
 
 
 def write_adapter(folder: Path, module: Any, weights: Mapping[str, Tensor]) -> None:
-    """As `PeftModel.from_pretrained` reads it."""
+    """Its part of the module's weights, as `PeftModel.from_pretrained` reads it."""
     module.peft_config[_NAME].save_pretrained(folder)
-    named = {f"base_model.model.{name.replace(f'.{_NAME}.', '.')}": w.contiguous() for name, w in weights.items()}
+    own = (name for name in weights if ".lora_" in name or name in getattr(module, "stored_with_adapter", ()))
+    named = {_PREFIX + name.replace(f".{_NAME}.", "."): weights[name].contiguous() for name in own}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -182,6 +182,9 @@ def _load(path: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
         generation_config=transformers.GenerationConfig(),
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
+        # transformers applies an adapter that it finds beside the weights, and from then on saves only that.
+        # It has no switch for this, so it is told to look where there is none.
+        adapter_kwargs={"subfolder": "no-adapter"},
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {path} lacks {len(missing)} of its weights, such as {missing[0]}.")

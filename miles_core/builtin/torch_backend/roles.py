@@ -9,6 +9,10 @@ from miles_core import Config, InputError
 
 def as_actor(config: Config, module: Any) -> None:
     _make_trainable(config, module, config.lora.adapter_path)
+    if config.lora.adapter_is_model and config.ref.mode is None and config.ref.load is None:
+        from miles_core.builtin.torch_backend import lora
+
+        lora.keep_start(module)
 
 
 def as_critic(config: Config, module: Any) -> None:
@@ -16,7 +20,8 @@ def as_critic(config: Config, module: Any) -> None:
     if (head := module.get_output_embeddings()) is None:
         raise InputError(f"{type(module).__name__} has no output layer to replace with a critic's.")
     width = head.weight.shape[1]
-    _make_trainable(config, module, None)
+    is_the_actors = config.lora.adapter_is_model and config.critic.load is None
+    _make_trainable(config, module, config.lora.adapter_path if is_the_actors else None)
     head = torch.nn.utils.skip_init(torch.nn.Linear, width, 1, dtype=torch.float32)
     for parameter in head.parameters():
         torch.nn.init.zeros_(parameter)

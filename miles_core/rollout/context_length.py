@@ -1,0 +1,47 @@
+"""How many positions a model has, going by its Hugging Face config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_LIMIT_NAMES = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_sequence_length",
+    "max_target_positions",
+    "n_positions",
+    "seq_length",
+    "model_max_length",
+)
+
+
+def position_limit(architecture: Any) -> int | None:
+    """The most tokens whose log-probs do not depend on what follows them. None if the model has no limit."""
+    stated = next(filter(None, (getattr(architecture, name, None) for name in _LIMIT_NAMES)), 0)
+    if stated <= 0:
+        return None
+    rope = getattr(architecture, "rope_parameters", None) or {}
+    by_layer_type = {name: value for name, value in rope.items() if isinstance(value, Mapping)}
+    if not by_layer_type:
+        return _scaled(stated, rope)
+    limits = []
+    for layer_type, parameters in by_layer_type.items():
+        kind = parameters.get("rope_type")
+        # A window never spans more than it was trained on.
+        if layer_type != "sliding_attention" or kind in ("dynamic", "longrope"):
+            # Gemma 3, whose form this is, states the length after its linear scaling.
+            limits.append(stated if kind == "linear" else _scaled(stated, parameters))
+    return min(limits, default=stated)
+
+
+def _scaled(stated: int, rope: Mapping[str, Any]) -> int:
+    original, factor = rope.get("original_max_position_embeddings") or stated, rope.get("factor") or 1
+    match rope.get("rope_type"):
+        case "linear" | "yarn":
+            # Some configs state the scaled length, and others the original one.
+            return max(stated, int(original * factor))
+        case "longrope":
+            # Past this length all positions are encoded anew, so sampled log-probs could not be reproduced.
+            return min(stated, int(original))
+        case _:
+            # That holds for dynamic past the stated length. The factor of llama3 is not a ratio of lengths.
+            return stated
