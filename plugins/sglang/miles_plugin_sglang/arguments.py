@@ -2,15 +2,22 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
 
 from miles_core import Rank, RunContext
 from miles_plugin_sglang.settings import EvalServerSettings, ServerSettings, is_loopback
+from miles_plugin_sglang.starting_model import config_overrides
 
 # SGLang refuses prompts that reach into the last few positions of its context, so it is told of a longer one.
 _CONTEXT_MARGIN = 8
 _NO_CONTEXT_LIMIT = 1 << 30
+_OVERRIDES = "json-model-override-args"
+_SHORTEST_SECRET = 8
+_URL_SECRETS = re.compile(r"""://(?:([^\s/"']+)@)?[^\s?"']*(?:\?([^\s"']+))?""")
 _CPU_OPTIONS = {
     "device": "cpu",
     "attention-backend": "torch_native",
@@ -27,8 +34,10 @@ _CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "T
 class Launch:
     python: str
     host: str
-    words: list[str]
+    words: list[str] = field(repr=False)
     environment: dict[str, str]
+    secrets: list[str] = field(default_factory=list, repr=False)
+    """To cut from the server's output, which shows its options."""
 
 
 def launch_on(servers: int, python: str, model: str, context: RunContext, rank: Rank) -> Launch:
@@ -51,10 +60,23 @@ def launch_on(servers: int, python: str, model: str, context: RunContext, rank: 
         # Or a token that was under way at an in_place pause would be stamped with the next version.
         options["disable-overlap-schedule"] = config.weights.pause_mode == "in_place"
         options["enable-memory-saver"] = config.offload.rollout and not context.for_evaluation
-    options |= settings.options
-    if context.for_evaluation:
-        options |= config.section(EvalServerSettings).options
-    return Launch(python, rank.host, as_words(options), _environment(settings, rank, servers))
+    given = {**settings.options, **(config.section(EvalServerSettings).options if context.for_evaluation else {})}
+    options |= given
+    if overrides := config_overrides(context):
+        own = given.get(_OVERRIDES, {})
+        # SGLang says what is wrong with a value that is no JSON object.
+        with suppress(ValueError, TypeError):
+            options[_OVERRIDES] = overrides | (json.loads(own) if isinstance(own, str) else own)
+    return Launch(python, rank.host, as_words(options), _environment(settings, rank, servers), _secrets_in(given))
+
+
+def _secrets_in(options: Mapping[str, object]) -> list[str]:
+    """What came from the environment, unless it is a path, and the passwords and queries of URLs."""
+    text = " ".join(as_words(options))
+    found = {value for value in os.environ.values() if len(value) >= _SHORTEST_SECRET and value in text}
+    found = {value for value in found if not os.path.exists(value)}
+    found.update(filter(None, chain(*_URL_SECRETS.findall(text))))
+    return sorted(found, key=len, reverse=True)
 
 
 def as_words(options: Mapping[str, object]) -> list[str]:

@@ -20,6 +20,7 @@ from miles_plugin_sglang.origins import origins_of
 from miles_plugin_sglang.routing import Recent, Router
 from miles_plugin_sglang.server import Receiver, Server
 from miles_plugin_sglang.settings import ServerSettings
+from miles_plugin_sglang.starting_model import starting_folder
 from miles_plugin_sglang.transports.sending import Failures, buckets, send_inline
 from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_request, generation_of
 
@@ -30,6 +31,7 @@ _INLINE_BYTES = 64 * 2**20
 class SGLangEngine:
     def __init__(self, settings: ServerSettings, context: RunContext) -> None:
         self._settings, self._config, self._model = settings, context.config, context.model
+        self._context = context
         self._fleet = Fleet(origins_of(context), settings)
         self._router, self._labels, self._version = Router(), Labels(), 0
         self._in_place = context.config.weights.pause_mode == "in_place"
@@ -45,7 +47,7 @@ class SGLangEngine:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout.of(self._model.folder())
+        return Layout.of(starting_folder(self._context))
 
     async def start(self) -> None:
         with suppress(ValueError, OSError):
@@ -54,12 +56,15 @@ class SGLangEngine:
         await self._fleet.start()
         if self._config.providers.get("numerics") and not all(server.takes_seeds for server in self._fleet.up):
             logger.warning("SGLang runs without --enable-deterministic-inference, a mode that it has only on GPUs.")
-        longest = min((server.longest_prompt + 1 for server in self._fleet.up), default=self._model.context_length)
+        longest = min((server.context_length for server in self._fleet.up), default=self._model.context_length)
         if longest < self._model.context_length:
-            advice = f"An SGLang server has room for {longest} tokens in a sequence. Set --rollout-max-context-len"
+            room = f"An SGLang server has room for {longest} tokens in a sequence."
             if longest <= self._config.rollout.max_response_len:
-                raise InputError(f"{advice} {longest}, or give the server more.")
-            logger.warning("{} {}, or a longer one will end the run.", advice, longest)
+                raise InputError(f"{room} Set --rollout-max-context-len {longest}, or give the server more.")
+            logger.warning("{} Episodes are truncated there.", room)
+            # Evaluation shares the run's `ModelInfo`, and its servers must not shorten what is trained on.
+            if not self._context.for_evaluation:
+                self._model.context_length = longest
 
     async def generate(self, request: GenerationRequest) -> Generation:
         faults = 0
@@ -91,12 +96,17 @@ class SGLangEngine:
         if (folder := self._folder) is not None:
             await server.pause("abort")
             if server.holds != folder:
-                await server.load_folder(_with_weights(self._model.folder() if folder == self._start else folder))
+                is_the_start = folder == self._start
+                await server.load_folder(_with_weights(starting_folder(self._context) if is_the_start else folder))
                 server.holds = folder
             await server.resume(self._labels.of(self._version), flush=True)
 
     async def _ask(self, server: Server, request: GenerationRequest) -> Generation:
-        check_request(request, server, self._model)
+        check_request(request, self._model)
+        # SGLang would refuse more, or cut it short without a word. A replacement may have less room than the first.
+        if (room := min(request.sampling.max_tokens, server.context_length - len(request.token_ids))) <= 0:
+            return Generation([], [], "length")
+        request = dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, max_tokens=room))
         server.load += 1
         try:
             async with server.turns:
@@ -207,7 +217,7 @@ class SGLangEngine:
 
         async def note_and_overwrite(server: Server) -> None:
             if not (is_the_start and server.holds == self._start):
-                await server.load_folder(_with_weights(folder))
+                await server.load_folder(_with_weights(starting_folder(self._context) if is_the_start else folder))
             server.holds = None
             await server.endpoint.call("/weights_checker", {"action": "snapshot"})
             # Before the noise, so that a later run does not take this for the starting model if this one ends here.

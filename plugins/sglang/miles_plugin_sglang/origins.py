@@ -1,10 +1,9 @@
 """Where a server comes from: the run launches it, or it is already running."""
 
 import asyncio
-import os
+import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -17,7 +16,8 @@ from miles_plugin_sglang.installation import TESTED_VERSIONS, find_python
 from miles_plugin_sglang.placement import place
 from miles_plugin_sglang.process import ServerHost
 from miles_plugin_sglang.server import Server
-from miles_plugin_sglang.settings import KEY_VARIABLE, EvalServerSettings, ServerSettings
+from miles_plugin_sglang.settings import KEY_VARIABLE, EvalServerSettings, ServerSettings, key_of
+from miles_plugin_sglang.starting_model import config_overrides, starting_folder
 
 _POLL_SECONDS = 0.25
 _BAD_OPTIONS = 2
@@ -95,12 +95,12 @@ class Launched:
 
 
 class Attached:
-    def __init__(self, url: str, context: RunContext) -> None:
+    def __init__(self, url: str, fleet: ServerSettings | EvalServerSettings, context: RunContext) -> None:
         self.name = f"the SGLang server at {url}"
         self._settings, self._model = context.config.section(ServerSettings), context.model
         self._offloads = context.config.offload.rollout and not context.for_evaluation
-        key = os.environ.get(KEY_VARIABLE, "").strip() or None
-        self._endpoint = Endpoint(url.rstrip("/"), key, self._settings.health_timeout)
+        self._key_variable, self._overrides = fleet.key_env or KEY_VARIABLE, config_overrides(context)
+        self._endpoint = Endpoint(url.rstrip("/"), key_of(fleet), self._settings.health_timeout)
 
     async def open(self, first: bool) -> Server:
         while True:
@@ -108,7 +108,7 @@ class Attached:
                 return await self._attach()
             except Denied as error:
                 raise InputError(
-                    f"{error}. Start the server with --admin-api-key, and put that key in ${KEY_VARIABLE}."
+                    f"{error}. Start the server with --admin-api-key, and put that key in ${self._key_variable}."
                 ) from None
             except Refused as error:
                 raise InputError(f"{error}. Is it an SGLang server?") from None
@@ -128,6 +128,11 @@ class Attached:
                 )
             if self._offloads and not server.frees_memory:
                 raise InputError(f"--offload-rollout needs {self._endpoint.url} to run with --enable-memory-saver.")
+            if self._overrides and not server.overrides_config:
+                raise InputError(
+                    f"SGLang's dynamic RoPE scaling is not the trainer's. Start {self._endpoint.url} with "
+                    f"--json-model-override-args '{json.dumps(self._overrides)}'."
+                )
             await server.reset()
             if served["weight_version"] == "default" and served["model_path"] == self._model.path:
                 server.holds = Path(self._model.path)
@@ -174,9 +179,15 @@ def origins_of(context: RunContext) -> list[Origin]:
             launcher = reserve(f"SGLang server {name}", len(gpus), beside) if reserve else _Here(here)
             if bool(role) == context.for_evaluation:
                 launchers[name] = launcher
-    if urls := config.section(EvalServerSettings).urls if context.for_evaluation else settings.urls:
-        return [Attached(url, context) for url in urls]
-    launch_at = partial(launch_on, count, python, str(context.model.folder()), context)
+    running = config.section(EvalServerSettings) if context.for_evaluation else settings
+    if running.urls:
+        return [Attached(url, running, context) for url in running.urls]
+    # A download must not count towards --sglang-start-timeout.
+    context.model.folder()
+
+    def launch_at(rank: Rank) -> Launch:
+        return launch_on(count, python, str(starting_folder(context)), context, rank)
+
     return [
         Launched(
             f"SGLang server {name}",

@@ -36,6 +36,7 @@ os.register_at_fork(after_in_child=_let_go_of_inputs)
 class ServerProcess:
     def __init__(self, launch: Launch, log: Path | None) -> None:
         self.key = secrets.token_hex(24)
+        self._secrets = [self.key, *launch.secrets]
         self._log, self._last_lines = log, deque[str](maxlen=12)
         port = _free_port(launch.host)
         self.url = f"http://[{launch.host}]:{port}" if ":" in launch.host else f"http://{launch.host}:{port}"
@@ -68,7 +69,9 @@ class ServerProcess:
         with ExitStack() as files, self._process.stdout as output:
             log = None
             for raw in output:
-                line = raw.decode(errors="replace").replace(self.key, "<key>")
+                line = raw.decode(errors="replace")
+                for secret in self._secrets:
+                    line = line.replace(secret, "<key>")
                 self._last_lines.append(line.rstrip()[:300])
                 with suppress(OSError):
                     if log is None and self._log is not None:

@@ -36,8 +36,9 @@ class Server:
         _refuse_unfit(endpoint.url, info)
         self.endpoint, self._interval = endpoint, settings.health_interval
         self.receiver = Receiver(uuid.uuid4().hex, endpoint, info["tp_size"], info["device"] == "cuda", is_launched)
-        self.longest_prompt: int = info["max_req_input_len"] - 1
-        self.longest_sequence: int = info["max_req_input_len"] + 4
+        self.context_length: int = info["max_req_input_len"]
+        """Most tokens of prompt and response. A prompt must be shorter than this."""
+        self.overrides_config = info.get("json_model_override_args") not in (None, "{}")
         self.takes_seeds = bool(info.get("enable_deterministic_inference"))
         self.frees_memory = info["device"] != "cuda" or bool(info.get("enable_memory_saver"))
         self.holds: Path | None = None

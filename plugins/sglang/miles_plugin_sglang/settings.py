@@ -1,6 +1,7 @@
 """The plugin's settings, and the rules between them."""
 
 import ipaddress
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -42,7 +43,12 @@ class ServerSettings:
     """The engine `sglang`. On a CPU, each "GPU" is one server."""
 
     section: ClassVar[str] = "sglang"
-    urls: tuple[str, ...] = setting((), f"Running servers to use. Their key, if any, is read from ${KEY_VARIABLE}.")
+    urls: tuple[str, ...] = setting((), "Running servers to use.")
+    key_env: str | None = setting(
+        None,
+        f"The environment variable that holds their key. Unset: {KEY_VARIABLE}, if they have one.",
+        only_if=("--sglang-urls is set", lambda config: not _launches_for_training(config)),
+    )
     python: str | None = setting(
         None,
         f"The Python that has SGLang. Unset: ${PYTHON_VARIABLE}, or else this one.",
@@ -103,6 +109,11 @@ class EvalServerSettings:
     urls: tuple[str, ...] = setting(
         (), "Running servers, which must see the run folder.", only_if=("snapshots are evaluated", has_eval_fleet)
     )
+    key_env: str | None = setting(
+        None,
+        f"The environment variable that holds their key. Unset: {KEY_VARIABLE}, if they have one.",
+        only_if=("--eval-sglang-urls is set", lambda config: bool(config.section(EvalServerSettings).urls)),
+    )
     num_gpus: int | None = setting(
         None,
         "GPUs for them, after the training servers'. Unset: one server's.",
@@ -148,6 +159,7 @@ class TransferSettings:
 _NOT_PASSED_ON = {
     "model model-path tokenizer-path": "The model is --hf-checkpoint.",
     "api-key admin-api-key": f"A launched server gets a secret key, and ${KEY_VARIABLE} holds that of a running one.",
+    "ssl-*": "The run speaks plain HTTP to the servers that it launches.",
     "port nccl-port": "Each server takes a free port.",
     "tp tp-size tensor-parallel-size": "Use --rollout-num-gpus-per-engine.",
     "pp-size pipeline-parallel-size nnodes node-rank dist-init-addr": "A server is one pipeline stage on one host.",
@@ -166,6 +178,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def key_of(fleet: ServerSettings | EvalServerSettings) -> str | None:
+    return os.environ.get(fleet.key_env or KEY_VARIABLE, "").strip() or None
 
 
 def check_settings(config: Config, transports: Collection[str]) -> None:
@@ -193,15 +209,21 @@ def _check_fleet(fleet: ServerSettings | EvalServerSettings, prefix: str, role: 
         raise InputError(
             f"{role}-num-gpus-per-engine {fleet.gpus_per_server} does not divide {role}-num-gpus {fleet.num_gpus}."
         )
-    for name in fleet.options:
+    if fleet.key_env and not key_of(fleet):
+        # Without its value, which may be the key itself.
+        raise InputError(f"{prefix}-key-env takes the name of an environment variable, and that one is not set.")
+    for name in (name.partition("=")[0].lstrip("-") for name in fleet.options):
         for patterns, advice in _NOT_PASSED_ON.items():
-            if any(fnmatch(name, pattern) for pattern in patterns.split()):
+            # SGLang takes the beginning of an option's name for the whole.
+            if any(fnmatch(name, pattern) or (name[1:] and pattern.startswith(name)) for pattern in patterns.split()):
                 raise InputError(f"{prefix}-{name} is not passed on to SGLang. {advice}")
 
 
 def _check_url(url: str, flag: str) -> None:
-    if "@" in url:
-        raise InputError(f"{flag} would save a password in the config. Put the key in ${KEY_VARIABLE}.")
+    if set(url) & set("@?#"):
+        raise InputError(
+            f"{flag} takes no user or query, which would save a password in the config. Put the key in ${KEY_VARIABLE}."
+        )
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:

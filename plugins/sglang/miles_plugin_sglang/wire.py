@@ -27,18 +27,13 @@ class Labels:
         return int(label.removeprefix(self._prefix))
 
 
-def check_request(request: GenerationRequest, server: Server, model: ModelInfo) -> None:
-    """An id outside the vocabulary kills the server, and it would cut a long response short without a word."""
-    tokens, prompt = request.token_ids, len(request.token_ids)
+def check_request(request: GenerationRequest, model: ModelInfo) -> None:
+    """An id outside the vocabulary kills the server."""
+    tokens = request.token_ids
     if not tokens:
         raise MilesError("a request has no tokens.")
     if strays := [token for token in (min(tokens), max(tokens)) if not 0 <= token < model.vocab_size]:
         raise MilesError(f"a request has the token id {strays[0]}, outside the vocabulary of {model.vocab_size}.")
-    if prompt > server.longest_prompt or prompt + request.sampling.max_tokens > server.longest_sequence:
-        raise MilesError(
-            f"a prompt of {prompt} tokens with room for {request.sampling.max_tokens} more is too long for "
-            f"{server.endpoint.url}. Set --rollout-max-context-len to {server.longest_prompt + 1} or less."
-        )
 
 
 def body_of(request: GenerationRequest, server: Server, cache: str | None) -> dict[str, Any]:

@@ -47,8 +47,6 @@ def sent(calls, path="/generate"):
 @pytest.mark.parametrize(
     ("use", "problem"),
     [
-        (asking([5] * 600), "prompt of 600 tokens.*too long"),
-        (asking([5] * 500, max_tokens=19), "room for 19 more is too long"),
         (asking([5, VOCAB_SIZE]), f"token id {VOCAB_SIZE}, outside"),
         (asking([-1, 5]), "token id -1, outside"),
         (asking([]), "no tokens"),
@@ -89,6 +87,12 @@ def test_the_models_whole_context_can_be_used(with_engine, miles_model, prompt, 
     assert (len(reply.token_ids), reply.finish) == (response, "length")
     plain = plain_logprobs(load_plain(miles_model), [5] * prompt, reply.token_ids)
     assert reply.logprobs == pytest.approx(plain.tolist(), abs=GAP)
+
+
+@pytest.mark.parametrize(("prompt", "response"), [(500, 14), (513, 1), (514, 0), (600, 0)])
+def test_a_response_ends_at_the_servers_limit(with_engine, prompt, response):
+    reply = with_engine(asking([5] * prompt, 19))
+    assert (len(reply.token_ids), reply.finish) == (response, "length")
 
 
 def test_a_stop_text_ends_the_response_also_across_an_interruption(with_engine, miles_model):
