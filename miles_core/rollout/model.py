@@ -65,7 +65,7 @@ class ModelInfo:
         adapter = config.lora.adapter_path if config.lora.adapter_is_model else None
         with loading_model(path):
             whole = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-            self.tokenizer = _tokenizer(path, adapter, whole, trust)
+            self.tokenizer = load_tokenizer(path, adapter, whole, trust)
         # Without tokenizer files, transformers builds an empty tokenizer and says nothing.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
             raise InputError(f"The model {adapter or path} has no tokenizer files.")
@@ -144,7 +144,7 @@ def _generation_eos(path: str) -> Any:
     return json.loads(Path(cached_file(path, "generation_config.json")).read_bytes()).get("eos_token_id")
 
 
-def _tokenizer(path: str, adapter: str | None, architecture: Any, trust: bool) -> Any:
+def load_tokenizer(path: str, adapter: str | None, architecture: Any, trust: bool) -> Any:
     """An adapter may bring a tokenizer or a chat template. What it lacks is its base model's."""
     import transformers
 
