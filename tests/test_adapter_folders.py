@@ -193,6 +193,13 @@ class TestBesideAModel:
         advice = {"lora.adapter_path": both, "lora.rank": 4, "lora.alpha": 8, "lora.adapter_is_model": True}
         assert_first_sampled_from(train(ONE_STEP | advice | {"model.path": both}), start)
 
+    def test_a_run_on_merged_weights_resumes_without_the_base_model(self, train, model, both, tmp_path):
+        base = shutil.copytree(model, tmp_path / "base")
+        make_adapter(base, both).merge_and_unload().save_pretrained(both)
+        run = train(ONE_STEP | {"model.path": both})
+        shutil.rmtree(base)
+        assert miles_core.train(run.folder, {"run.load": run.folder, "train.steps": 2}).step == 2
+
     def test_a_critic_or_a_reward_model_that_would_be_misread_is_refused(self, plan_of, model, both):
         adapted = make_adapter(model, both)
         with pytest.raises(InputError, match=r"--critic-load .* would not be applied"):

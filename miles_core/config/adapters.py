@@ -50,11 +50,19 @@ def with_adapters_resolved(values: Mapping[str, Any], request: Request) -> dict[
             continue
         # A saved adapter gives way to one that comes with a new model.
         has_adapter = adapter_key in (given if key in given else values)
-        is_settled = has_adapter or (key not in given and "run.load" in values)
-        if is_settled and _holds_model(path):
+        if (has_adapter and _holds_model(path)) or (adapter := _read(path)) is None:
             continue
-        if (adapter := _read(path)) is None or (base := _base_of(adapter)) is None:
+        is_merged = _holds_model(path) and _is_merged(adapter)
+        # A run that resumes may have lost the base model that showed the merge.
+        if is_merged is None and (key in given or "run.load" not in values):
+            raise InputError(
+                f"{path} holds both a model and an adapter. They cannot be matched with the adapter's base model "
+                f"{adapter.base!r}, so the adapter may be merged already. If it is, remove the adapter_* files. "
+                f"If not, give the folder {_remedy(adapter)}."
+            )
+        if is_merged is not False:
             continue
+        base = path if _holds_model(path) else _base_of(adapter)
         if has_adapter and values[adapter_key] != path:
             raise InputError(f"{path} is an adapter, and {adapter_key} names a second one. Merge one of them first.")
         logger.info("{} is taken as an adapter on the model {}.", path, base)
@@ -100,8 +108,8 @@ def _refuse_misread(values: Mapping[str, Any], given: set[str]) -> None:
         ("reward_model.path", "--reward-model", True),
     ):
         adapter = _read(values[key]) if key in given and _holds_model(values[key]) else None
-        if adapter and (_base_of(adapter) is not None) != applies_it:
-            fault = "is merged already, and would be applied again" if applies_it else "would not be applied"
+        if adapter and _is_merged(adapter) in (None, applies_it):
+            fault = "may be merged already, and would be applied again" if applies_it else "would not be applied"
             raise InputError(f"{flag} {adapter.path} holds an adapter that {fault}. Give a merged model, without it.")
 
 
@@ -132,22 +140,14 @@ def _read(path: str) -> _Adapter | None:
         raise InputError(f"Cannot read {file}: {describe(error)}") from None
 
 
-def _base_of(adapter: _Adapter) -> str | None:
-    """The model to apply it to. None if that has been done to the weights beside it."""
-    path, base = adapter.path, adapter.base
-    is_folder = bool(base) and Path(base).is_dir()
-    flags = f"--lora-adapter-path {path} --lora-rank {adapter.rank} --lora-alpha {adapter.alpha:g}"
-    remedy = f"to --hf-checkpoint, with {flags} --lora-adapter-is-model (or as a role, with its --*-lora-adapter-path)"
-    if _holds_model(path):
-        is_merged = False if is_folder and Path(base).samefile(path) else _is_merged(adapter)
-        if is_merged is None:
-            raise InputError(
-                f"{path} holds both a model and an adapter. They cannot be matched with the adapter's base model "
-                f"{base!r}, so the adapter may be merged already. If it is, remove the adapter_* files. "
-                f"If not, give the folder {remedy}."
-            )
-        return None if is_merged else path
-    if is_folder:
+def _remedy(adapter: _Adapter) -> str:
+    flags = f"--lora-adapter-path {adapter.path} --lora-rank {adapter.rank} --lora-alpha {adapter.alpha:g}"
+    return f"to --hf-checkpoint, with {flags} --lora-adapter-is-model (or as a role, with its --*-lora-adapter-path)"
+
+
+def _base_of(adapter: _Adapter) -> str:
+    path, base, remedy = adapter.path, adapter.base, _remedy(adapter)
+    if base and Path(base).is_dir():
         return str(Path(base).absolute())
     if not is_hub_name(base):
         raise InputError(f"The adapter {path} names the base model {base!r}, which is not here. Give that {remedy}.")
@@ -157,7 +157,9 @@ def _base_of(adapter: _Adapter) -> str | None:
 
 
 def _is_merged(adapter: _Adapter) -> bool | None:
-    """Judged by one adapted layer, against the base model's. None if that is not at hand, or shows neither."""
+    """Into the weights beside it, judged by one layer of the base model. None if that is absent, or shows neither."""
+    if adapter.base and Path(adapter.base).is_dir() and Path(adapter.base).samefile(adapter.path):
+        return False
     import torch
     from safetensors import SafetensorError
     from safetensors.torch import load_file

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 from miles_core import Rank, RunContext
 from miles_plugin_sglang.settings import EvalServerSettings, ServerSettings, is_loopback
@@ -63,7 +64,7 @@ def launch_on(servers: int, python: str, model: str, context: RunContext, rank: 
     given = {**settings.options, **(config.section(EvalServerSettings).options if context.for_evaluation else {})}
     options |= given
     if overrides := config_overrides(context):
-        own = given.get(_OVERRIDES, {})
+        own: Any = given.get(_OVERRIDES, {})
         # SGLang says what is wrong with a value that is no JSON object.
         with suppress(ValueError, TypeError):
             options[_OVERRIDES] = overrides | (json.loads(own) if isinstance(own, str) else own)
