@@ -13,6 +13,7 @@ from typing import Any
 
 from loguru import logger
 
+from miles_core.config.adapters import fetch_adapters
 from miles_core.config.request import Given, Request
 from miles_core.errors import InputError
 from miles_core.loop import Loop
@@ -59,7 +60,8 @@ def _plan(config: Any, settings: Mapping[str, Any] | None, plugins: Iterable[Any
         request.add_file(str(config))
     request.add(settings or {})
     request.plugins += [Given(plugin) for plugin in ([plugins] if isinstance(plugins, str) else plugins)]
-    return Plan.make(request, PluginSet(request.plugins), slots)
+    plan = Plan.make(request, PluginSet(request.plugins), slots)
+    return Plan.make(request, plan.plugins, slots) if fetch_adapters(plan.config) else plan
 
 
 def run_training(plan: Plan) -> RunResult:

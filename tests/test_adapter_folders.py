@@ -113,6 +113,22 @@ def test_its_tokenizer_and_template_count(plan_of, model, adapter, files):
     assert info.eos_token_ids == ((2, 3) if "tokenizer" in files else (2,))
 
 
+def test_a_token_that_it_added_serves_the_reference_and_stays_in_the_export(train, adapter, tmp_path):
+    make_adapter(make_model(tmp_path / "base", vocab_size=300), adapter)
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(adapter)
+    run = train(ONE_STEP | {"model.path": adapter, "ref.load": adapter}, recording("ref_logprobs")[1])
+    assert "<new>" in (run.folder / "hf/adapter/tokenizer.json").read_text()
+
+
+def test_megatron_does_not_evaluate_the_base_model_in_its_place(model, adapter, prompts):
+    make_adapter(model, adapter)
+    settings = {"model.path": adapter, "reward.type": "gsm8k", "eval_sets.paths": {"sums": str(prompts)}}
+    with pytest.raises(InputError, match="cannot apply an adapter"):
+        miles_core.evaluate(settings=settings, plugins=["megatron"])
+
+
 def test_an_embedding_that_came_with_it_stays_with_it(train, model, adapter):
     start = make_adapter(model, adapter)
     start.get_input_embeddings().weight.data[40] += 1

@@ -17,6 +17,7 @@ from miles_core.cli.doctor import examine
 from miles_core.cli.listing import list_plugins
 from miles_core.cli.new_plugin import new_plugin
 from miles_core.cli.terminal import log_to_terminal
+from miles_core.config.adapters import fetch_adapters
 from miles_core.config.files import recipe_names
 from miles_core.config.flags import CommandLine
 from miles_core.config.reference import help_text
@@ -134,7 +135,10 @@ def _dispatch(words: list[str]) -> int:
     fewest, most = (len(command.arguments),) * 2 if command else (0, 1)
     if len(line.arguments) < fewest or (len(line.arguments) > most and not usage.endswith("...")):
         raise InputError(f"`miles {name}` takes {usage or 'no arguments'}, but got {line.arguments or 'nothing'}.")
-    return _run(name, command, line, Plan.make(request, plugins, slots, also_read))
+    plan = Plan.make(request, plugins, slots, also_read)
+    if not line.dry_run and fetch_adapters(plan.config):
+        plan = Plan.make(request, plugins, slots, also_read)
+    return _run(name, command, line, plan)
 
 
 def _report(name: str, line: CommandLine) -> int:

@@ -168,4 +168,5 @@ class Assembly:
 
     async def _export(self, folder: Path, averaged: bool) -> None:
         await self.controller.export(folder, averaged)
-        self.policy.model.tokenizer.save_pretrained(folder)
+        for each in filter(Path.is_dir, (folder, folder / "adapter")):
+            self.policy.model.tokenizer.save_pretrained(each)

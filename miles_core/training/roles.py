@@ -8,7 +8,7 @@ from miles_core.config.roles import CriticSettings
 from miles_core.config.schema import Config
 from miles_core.errors import InputError
 from miles_core.plugins.plan import Plan
-from miles_core.rollout.model import ModelInfo, loading_model
+from miles_core.rollout.model import ModelInfo, load_tokenizer, loading_model
 
 _SAMPLED_BYTES = 1 << 20
 
@@ -57,12 +57,16 @@ def check_vocabularies(config: Config, model: ModelInfo) -> None:
         if role not in config.sections or (path := config.sections[role].load) is None:
             continue
         with loading_model(path):
-            size = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust).get_text_config().vocab_size
-        vocabulary = None
+            architecture = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        size, vocabulary = architecture.get_text_config().vocab_size, None
         with suppress(OSError, ValueError):
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
             if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
                 vocabulary = tokenizer.get_vocab()
+            if vocabulary != own and (adapter := getattr(config.sections[role], "lora_adapter_path", None)):
+                vocabulary = (
+                    own if load_tokenizer(path, adapter, architecture, trust).get_vocab() == own else vocabulary
+                )
         # A folder of weights alone is taken at its size, but a teacher is seldom a relative of the actor.
         if vocabulary is None and role == "teacher":
             raise InputError(f"--teacher-load {path} has no tokenizer files to compare with those of {model.path}.")

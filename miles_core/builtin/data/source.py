@@ -78,6 +78,9 @@ class FileSource:
         if row not in self._too_long:
             self._too_long.add(row)
             self._found_too_long += 1
+            if len(self._too_long) == len(self._rows):
+                # An engine can lower the context after the rows were measured.
+                raise InputError(f"All {len(self._rows)} prompts of {self._path} are {self._maker.excess}.")
             if str(self._found_too_long).rstrip("0") == "1":
                 message = "Left out {} as {}. That makes {} of the {} rows drawn."
                 logger.warning(message, example.origin, self._maker.excess, self._passed_over, self._position)

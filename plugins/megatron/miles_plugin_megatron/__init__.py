@@ -62,3 +62,5 @@ def miles_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def miles_check_config(config: Config) -> None:
     if config.providers.get("trainer") == ("megatron",):
         check_settings(config)
+        if config.lora.adapter_path and "objective" not in config.providers:
+            raise InputError("The trainer megatron cannot apply an adapter. Evaluate it with --train-backend torch.")

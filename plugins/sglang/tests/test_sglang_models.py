@@ -47,6 +47,12 @@ def test_an_episode_that_reaches_the_servers_limit_is_truncated(small_server, mi
     assert {(len(s["prompt_ids"] + s["response_ids"]), s["status"]) for s in run.samples} == {(ROOM, "truncated")}
 
 
+def test_a_run_whose_prompts_all_exceed_the_servers_limit_ends(small_server, miles_train, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "x" * ROOM, "label": 1}] * 2)
+    with pytest.raises(InputError, match=f"All 2 prompts .* longer than {ROOM - 1} tokens"):
+        miles_train(["sglang"], ATTACHED | {"debug.rollout_only": True, "optim.lr": None, "data.path": rows})
+
+
 @pytest.mark.parametrize(("for_evaluation", "context_length"), [(False, ROOM), (True, 512)])
 def test_a_server_for_evaluation_limits_only_its_own_requests(small_server, for_evaluation, context_length):
     evaluating = {"eval_sglang.urls": ["http://127.0.0.1:2"], "eval_sets.paths": {"sums": __file__}}
