@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from miles_core.redaction import redact
+
 # By text, as torch's CPU allocator raises a plain RuntimeError, and errors from other processes arrive as text.
 _OUT_OF_MEMORY = re.compile(r"MemoryError\b|CUDA (error: )?out of memory|DefaultCPUAllocator: (can't|not enough)")
 _MEMORY_RAN_OUT = "\nMemory ran out."
@@ -21,15 +23,22 @@ _TO_SAVE_MEMORY = {
 class MilesError(Exception):
     """The run failed. The command exits with status 1."""
 
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redact(argument) if isinstance(argument, str) else argument for argument in arguments))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """For the core: a foreign cause may not pickle, so it reaches another process as text."""
         cause = foreign_cause(self)
-        text = cause and "\n" + "".join(traceback.format_exception(cause)).rstrip()
+        text = cause and redact(_traceback_of(cause))
         return type(self), self.args, vars(self) | ({"__cause__": InAnotherProcess(text)} if text else {})
 
 
 class InAnotherProcess(Exception):
     pass
+
+
+class Redacted(Exception):
+    """It stands in for an exception whose traceback holds a secret."""
 
 
 class InputError(MilesError):
@@ -62,8 +71,27 @@ def blame(culprit: str) -> Iterator[None]:
         raise PluginError(with_memory_advice(f"{culprit} failed: {describe(error)}", error)) from error
 
 
+@contextmanager
+def secrets_kept() -> Iterator[None]:
+    """Keep secrets out of the traceback of what the block raises, which Python prints with all its causes."""
+    try:
+        yield
+    except Exception as error:
+        if (text := _traceback_of(error)) == redact(text):
+            raise
+        if not isinstance(error, MilesError):
+            raise MilesError(describe(error)) from Redacted(redact(text))
+        cause = foreign_cause(error)
+        error.__context__ = None
+        raise error from cause and Redacted(redact(_traceback_of(cause)))
+
+
+def _traceback_of(error: BaseException) -> str:
+    return "\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, MilesError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, MilesError) else redact(f"{type(error).__name__}: {error}")
 
 
 def with_memory_advice(message: str, error: BaseException) -> str:

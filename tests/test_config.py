@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from runs import as_words
 
+from miles_core import InputError
+from miles_core.config import limits
 from miles_core.config.files import read_config
 from miles_core.plugins.discovery import PluginSet
 
@@ -65,6 +68,34 @@ def test_a_saved_configs_defaults_follow_what_is_changed(miles, resolved, model,
     words = ["--hf-checkpoint", model, "--prompt-data", prompts, "--rm-type", "gsm8k", "--num-epoch", 1, *first.split()]
     (tmp_path / "saved.yaml").write_text(miles("train", *words, "--dry-run").out)
     assert resolved("saved.yaml", *change.split()) == resolved(*words, *change.split())
+
+
+def test_a_repeated_list_or_map_adds_up_and_a_key_replaces(resolved, prompts):
+    words = "--rollout-stop a --rollout-stop b c --reward-terms math 1 f1 2 --reward-terms gsm8k 3 f1 4"
+    sets = ["--eval-prompt-data", "one", prompts, "--eval-prompt-data", "two", prompts]
+    arguments = ["--apply-chat-template-kwargs", '{"a": 1}', "--apply-chat-template-kwargs", '{"b": 2}']
+    config = resolved("quickstart", *words.split(), *sets, *arguments, "--prompt-data", "a", "data.path=b")
+    assert config["rollout"]["stop"] == ["a", "b", "c"]
+    assert config["reward"]["terms"] == {"math": 1, "f1": 4, "gsm8k": 3}
+    assert list(config["eval_sets"]["paths"]) == ["one", "two"]
+    assert (config["data"]["chat_template_kwargs"], config["data"]["path"]) == ({"a": 1, "b": 2}, "b")
+    assert resolved("quickstart", "--rollout-stop", "a", "rollout.stop=[b]")["rollout"]["stop"] == ["b"]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--prompt-data", "--hf-checkpoint", "--custom-rm-path", "--rm-type", "--rm-url", "--eval-prompt-data sums"]
+)
+def test_a_second_input_is_refused(miles, flag):
+    result = miles("train", "quickstart", *f"{flag} a {flag} b".split(), "--dry-run")
+    assert (result.status, f"{flag} is given twice" in result.err) == (2, True), result.err
+
+
+def test_a_repeated_number_or_range_is_replaced_aloud_and_a_repeated_input_may_agree(miles):
+    words = "--lr 1 --lr 2 --random-reply-len 1 2 --random-reply-len 3 4 --hf-checkpoint m --hf-checkpoint m"
+    result = miles("train", "--plugin", "random_async", "--num-rollout", 1, *words.split(), "--dry-run")
+    config = yaml.safe_load(result.out)
+    assert (config["optim"]["lr"], config["random"]["reply_len"]) == (2, [3, 4])
+    assert "--lr is given again" in result.err
 
 
 def test_only_active_sections_are_saved(resolved):
@@ -172,6 +203,63 @@ def test_a_config_that_would_be_misread_is_refused(miles, tmp_path, content, pro
     (tmp_path / "run.yaml").write_bytes(content)
     result = miles("train", "run.yaml", "--dry-run")
     assert (result.status, "run.yaml" in result.err, problem in result.err) == (2, True, True), result.err
+
+
+def growing(link, first="x"):
+    """Eleven keys, each with nine references to the one before."""
+    return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} {link(f'a{n}')}\n" for n in range(11))
+
+
+BOMBS = {
+    "texts": (growing(lambda key: f"${{{key}}}" * 9), "1,048,576 characters"),
+    "lists": (growing(lambda key: str([f"${{{key}}}"] * 9)), "10,000 keys and values"),
+    "resolvers": (growing(lambda key: repr(f"${{oc.select:{key},x}}" * 9)), "1,048,576 characters"),
+    "aliases": (growing(lambda key: f"[{f'*{key},' * 9}]"), "10,000 keys and values"),
+    "aliases of a long text": (f"a: &a {'x' * 500_000}\nb: [{'*a,' * 900}]", "1,048,576 characters"),
+    "references to a long text": (f"a: {'x' * 500_000}\nb: {'${a}' * 900}", "1,048,576 characters"),
+    "many references": (f"a: 1\nb: {'${a}' * 1001}", "1,000 interpolations"),
+    "a long text to parse": (f"a: 1\nb: {'$ ' * 400_000}${{a}}", "50,000 characters"),
+    "nested references": (f"a: {'${' * 400}a{'}' * 400}", "32 levels"),
+    "a chain": ("".join(f"a{n}: ${{a{n + 1}}}\n" for n in range(17)) + "a17: 1", "limit of 16"),
+    "a circle": ("a: ['${b}']\nb: ['${a}']", "32 levels"),
+    "a config in a text": ("a: |-\n  ${oc.create:'c: \\${.b}'}", "oc.create"),
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_config_that_would_grow_without_end_is_refused(tmp_path, name):
+    content, limit = BOMBS[name]
+    (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(InputError, match=rf"run\.yaml.*{limit}"):
+        read_config(tmp_path / "run.yaml")
+
+
+def test_flags_and_python_have_the_limits_of_a_file(miles, plan_of):
+    for depth in (40, 50_000):
+        nested = '{"a": ' + "[" * depth + "]" * depth + "}"
+        assert miles("train", "quickstart", "--apply-chat-template-kwargs", nested, "--dry-run").status == 2
+    assert "10,000 keys" in miles("train", "quickstart", "--rollout-stop", *"x" * 10_001, "--dry-run").err
+    circle = {}
+    circle["a"] = circle
+    with pytest.raises(InputError, match="32 levels"):
+        plan_of({"data.chat_template_kwargs": circle})
+
+
+def test_interpolations_mean_what_they_do_to_omegaconf(tmp_path):
+    text = r"""
+        a: {x: [1, 2.5], y: '${.x[1]}', z: '${..b}-${a.x.0}', literal: '\${b}'}
+        b: x
+        c: ['${a}', '${a.${b}}', 'in ${a.x}', '${oc.select:absent,4}', '${oc.dict.keys:a}', '${oc.decode:"[1]"}']
+        d: ${c.0.literal}???
+    """
+    (tmp_path / "run.yaml").write_text(text)
+    assert read_config(tmp_path / "run.yaml") == OmegaConf.to_container(OmegaConf.create(text), resolve=True)
+
+
+def test_the_docs_state_the_limits():
+    table = (ROOT / "docs/configuration.md").read_text().partition("## Limits")[2]
+    for name, limit in vars(limits).items():
+        assert not name.startswith("MAX_") or f" {limit:,}" in table, name
 
 
 def test_json_with_tabs_is_a_config_too(tmp_path):

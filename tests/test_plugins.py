@@ -76,6 +76,32 @@ def test_two_claims_on_a_slot_name_both_packages_until_the_config_chooses(instal
     assert plan_of({"reward.type": "second"}, "first", "second").config.providers["reward"] == ("second",)
 
 
+@pytest.mark.parametrize(
+    ("words", "reward"),
+    [
+        ("quickstart --rm-type math --plugin length", "math"),
+        ("quickstart --plugin length reward.type=math", "math"),
+        ("both.yaml", "math"),
+        ("quickstart --rm-type math --custom-rm-path mine.reward", None),
+        ("quickstart --custom-rm-path mine.reward reward.type=math", None),
+        ("quickstart --rm-type math --rm-url http://127.0.0.1:8000", None),
+        ("both.yaml --custom-rm-path mine.reward --rm-type f1", None),
+        ("quickstart --plugin length", "length"),
+        ("math.yaml --plugin length", "length"),
+        ("math.yaml --custom-rm-path mine.reward", "custom_rm"),
+    ],
+)
+def test_a_typed_reward_is_used_or_refused_and_only_a_base_gives_way(install, miles, tmp_path, words, reward):
+    install("miles-plugin-length", "length")
+    (tmp_path / "mine.py").write_text("def reward(args, sample): return 1")
+    base = "model: {path: m}\ndata: {path: d}\ntrain: {steps: 1}\nreward: {type: math}\n"
+    (tmp_path / "math.yaml").write_text(base)
+    (tmp_path / "both.yaml").write_text(f"{base}plugins: [length]")
+    result = miles("train", *words.split(), "--dry-run")
+    assert f"# reward: {reward}\n" in result.out if reward else "both claim the reward" in result.err
+    assert ("replaces the reward" in result.err) == words.startswith("math.yaml")
+
+
 def test_two_entry_points_of_one_name_are_refused(install, plan_of):
     install("first-package", "same")
     install("second-package", "same")

@@ -64,9 +64,15 @@ def shareable_settings(folder: Path) -> dict[str, Any]:
 
     path = folder / "config.yaml"
     try:
-        content = yaml.safe_load(path.read_bytes())
+        text = path.read_bytes()
+        # A run writes none, and a few can stand for billions of values.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+            raise InputError(f"{path} holds a YAML alias, so it is not as a run wrote it.")
+        content = yaml.safe_load(text)
     except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from None
+        # Without the parser's excerpt of the file, which may hold a credential.
+        cause = re.sub(r":\n.*\n *\^", "", str(error))
+        raise InputError(f"Cannot read {path}: {cause}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings.")
     return dict(_flattened(content, ""))
@@ -83,6 +89,8 @@ def _flattened(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, A
 
 
 def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(_flattened(value, ""))
     if isinstance(value, list):
         return [_without_credentials(item) for item in value]
     return _SECRET_IN_URL.sub(_HIDDEN, value) if isinstance(value, str) and "://" in value else value

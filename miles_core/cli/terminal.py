@@ -7,6 +7,8 @@ from typing import Any
 
 from loguru import logger
 
+from miles_core.redaction import redact
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,7 +23,7 @@ def log_to_terminal() -> None:
         level = "" if record["level"].name == "INFO" else f"{record['level'].name.lower()}: "
         trace = traceback.format_exception(*record["exception"]) if record["exception"] else []
         # Looked up on each call, as a live display replaces the stream.
-        sys.stderr.write(printable(f"{''.join(trace)}{level}{record['message']}\n"))
+        sys.stderr.write(printable(redact(f"{''.join(trace)}{level}{record['message']}\n")))
 
     logger.remove()
     logger.add(write, level="INFO", backtrace=False, diagnose=False)

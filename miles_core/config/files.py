@@ -2,16 +2,18 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
+from miles_core.config.limits import MAX_BYTES, Size, check_depth
+from miles_core.config.saving import escaped
 from miles_core.errors import InputError, suggestion
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-_MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
 # YAML 1.1 reads 010 as 8, and 1:30 as 90.
 _MISREAD_NUMBER = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+|[0-9][0-9_]*(:[0-5]?[0-9])+\.[0-9_]*)")
 # What comes along when a config is pasted from a page or a chat.
@@ -43,8 +45,8 @@ def find_config(name: str) -> Path:
 def read_config(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as stream:
-            data = stream.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of 1 MiB for a config. Data goes after --prompt-data.")
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
@@ -59,20 +61,39 @@ def _check_events(text: str, origin: str) -> None:
     """Before anything is built: only here are a value's spelling and line still known."""
     import yaml
 
-    depth = 0
+    size, anchored = Size(), dict[str, Counter[str]]()
+    # For each collection that is open, its anchor and the size before it.
+    opened: list[tuple[str | None, Counter[str]]] = []
     # The same parser as OmegaConf's, since the two differ on tabs.
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         place = f"{origin}, line {event.start_mark.line + 1 if event.start_mark else 1}"
-        if depth > _MAX_DEPTH:
-            raise InputError(f"{place} is nested deeper than the limit of {_MAX_DEPTH} levels.")
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, Counter(vars(size))))
+            check_depth(place, len(opened))
+            size.add(place, nodes=1)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor or ""] = Counter(vars(size)) - before
+        elif isinstance(event, yaml.AliasEvent):
+            size.add(f"{place}: the alias", **anchored.get(event.anchor or "", Counter()))
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor or ""] = _size_of(event.value, place)
+            size.add(place, **anchored[event.anchor or ""])
         if isinstance(event, yaml.ScalarEvent) and not event.style and not event.tag:
             if _MISREAD_NUMBER.fullmatch(event.value):
                 raise InputError(
                     f"{place}: YAML reads {event.value} in base 8 or 60. Write a plain number, or quote it."
                 )
-            if not event.value and depth > 1:
+            if not event.value and len(opened) > 1:
                 logger.warning("{} has no value, so the setting is unset. If that is meant, write null.", place)
+
+
+def _size_of(text: str, place: str) -> Counter[str]:
+    count, depth = text.count("${"), 0
+    for bracket in re.findall(r"[][{}]", text) if count else ():
+        depth = depth + 1 if bracket in "[{" else max(0, depth - 1)
+        check_depth(place, depth)
+    return Counter(nodes=1, characters=len(text), interpolations=count, interpolated_characters=count and len(text))
 
 
 def _pasted(text: str) -> str:
@@ -83,18 +104,23 @@ def _pasted(text: str) -> str:
 
 
 def parse_yaml(text: str, origin: str) -> dict[str, Any]:
+    """Read a config. A value that `${oc.env:...}` went into comes as a `FromEnvironment`."""
     # Imported here, as `miles --help` does without them.
     import yaml
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
+    from miles_core.config.interpolation import resolve_interpolations
+
     try:
         _check_events(text, origin)
-        content = OmegaConf.to_container(OmegaConf.create(text), resolve=True)
+        content = resolve_interpolations(OmegaConf.create(text), origin)
     except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         detail = re.sub(r'in "<(unicode string|file)>", ', "in ", str(error))
         raise InputError(f"{origin} is not valid YAML.{_pasted(text)} {detail}") from None
     except OmegaConfBaseException as error:
+        if unset := re.search(r"Environment variable '(.*)' not found", str(error)):
+            raise InputError(f"{origin} reads the environment variable {unset[1]}, which is not set.") from None
         raise InputError(f"{origin}: {str(error).splitlines()[0]}. For a literal ${{, write \\${{.") from None
     except (AssertionError, OSError, ValueError):
         content = None
@@ -108,15 +134,4 @@ def parse_yaml(text: str, origin: str) -> dict[str, Any]:
 def to_yaml(content: Mapping[str, Any]) -> str:
     from omegaconf import OmegaConf
 
-    return OmegaConf.to_yaml(_escaped(content))
-
-
-def _escaped(value: Any) -> Any:
-    """Plain containers whose texts OmegaConf reads back as they are, not as interpolations."""
-    if isinstance(value, Mapping):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", value)
-    return value
+    return OmegaConf.to_yaml(escaped(content))

@@ -4,13 +4,21 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from loguru import logger
+
 from miles_core.config.catalog import Catalog
 from miles_core.config.files import parse_yaml
+from miles_core.config.request import Given
 from miles_core.config.settings import Setting
 from miles_core.config.upstream import ALWAYS_ON, PLUGIN_ALIASES, advice_for
 from miles_core.errors import InputError, suggestion
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)=(.*)", re.DOTALL)
+_TO_GIVE_SEVERAL = {
+    "data.path": " For several files, give their folder or a glob.",
+    "reward.type": " To sum several rewards, use --reward-terms.",
+    "remote_rm.url": "",
+}
 
 
 @dataclass
@@ -21,6 +29,8 @@ class CommandLine:
     dry_run: bool = False
     # Each flag or key, in order, with the words that follow it.
     options: list[tuple[str, list[str]]] = field(default_factory=list)
+    last_plugin_at: int | None = None
+    """How many of those came before the last --plugin."""
 
     @classmethod
     def split(cls, words: list[str]) -> "CommandLine":
@@ -31,6 +41,7 @@ class CommandLine:
             flag, equals, attached = word.partition("=")
             if flag == "--plugin":
                 line.plugins.append(attached if equals else next(remaining, ""))
+                line.last_plugin_at = len(line.options)
                 if not line.plugins[-1] or line.plugins[-1].startswith("--"):
                     raise InputError("--plugin needs a name, a module or a .py file.")
             elif word in PLUGIN_ALIASES:
@@ -51,15 +62,47 @@ class CommandLine:
             following = line.arguments
         return line
 
-    def values(self, catalog: Catalog) -> dict[str, Any]:
-        """The given values by key, not yet converted."""
-        values: dict[str, Any] = {}
-        for name, words in self.options:
-            if name.startswith("--"):
-                values.update(_read_flag(name, words, catalog))
-            else:
-                values[name] = _read_assignment(name, words[0], catalog.by_key.get(name))
+    def values(self, catalog: Catalog) -> dict[str, Given]:
+        """The given values by key, not yet converted, in the order in which each was last given."""
+        values: dict[str, Given] = {}
+        names: dict[str, str] = {}
+        for place, (name, words) in enumerate(self.options):
+            is_flag = name.startswith("--")
+            follows_plugins = self.last_plugin_at is not None and place >= self.last_plugin_at
+            setting = catalog.by_key.get(name)
+            read = _read_flag(name, words, catalog) if is_flag else {name: _read_assignment(name, words[0], setting)}
+            for key, value in read.items():
+                earlier = values.pop(key, None)
+                if earlier is not None and names[key] == name:
+                    value = _repeated(name, catalog.by_flag.get(name), earlier.value, value)
+                values[key], names[key] = Given(value, is_flag=is_flag, follows_plugins=follows_plugins), name
         return values
+
+
+def _repeated(name: str, setting: Setting | None, earlier: Any, later: Any) -> Any:
+    """The value of a flag or a key that is given again. Only a declared flag comes with its setting."""
+    # A list of numbers with a default, such as a range, is one value.
+    if setting and setting.container is tuple and not (setting.default and setting.scalar is not str):
+        return earlier + later
+    if setting and setting.container is dict and not setting.is_open:
+        earlier, later = setting.entries(earlier), setting.entries(later)
+        for entry in sorted(earlier.keys() & later.keys()):
+            if earlier[entry] != later[entry]:
+                _replace(f"{name} {entry}", setting)
+        return {**earlier, **later}
+    if earlier != later:
+        _replace(name, setting)
+    return later
+
+
+def _replace(what: str, setting: Setting | None) -> None:
+    """A second input looks as if it were added to the first, so it may not replace it."""
+    if setting and (setting.kind in ("input_path", "dotted_path") or setting.key in _TO_GIVE_SEVERAL):
+        raise InputError(
+            f"{what} is given twice, but takes one value.{_TO_GIVE_SEVERAL.get(setting.key, '')} "
+            f"To replace an earlier one, write {setting.key}=VALUE."
+        )
+    logger.info("{} is given again, so its later value counts.", what)
 
 
 def _read_flag(flag: str, words: list[str], catalog: Catalog) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from loguru import logger
 
 from miles_core.config.files import RECIPES, find_config, read_config
+from miles_core.config.saving import plain
 from miles_core.errors import InputError
 
 
@@ -17,6 +18,9 @@ class Given:
     file: Path | None = None
     is_default: bool = False
     """From a recipe, not from the user, so it gives way in silence to what replaces it."""
+    is_flag: bool = False
+    follows_plugins: bool = False
+    """It stands behind the last --plugin of a command line."""
 
     @property
     def folders(self) -> list[Path]:
@@ -46,10 +50,17 @@ class Request:
             if file and isinstance(keys := content.get(section), Mapping) and key in keys:
                 raise InputError(f"{file} sets {name} twice: as a dotted key, and in the section {section}.")
             if name == "plugins":
-                self.plugins += [Given(item, file) for item in (value if isinstance(value, list) else [value]) if item]
+                names = map(plain, value if isinstance(value, list) else [value])
+                self.plugins += [Given(item, file) for item in names if item]
             elif name == "plugin_versions" and isinstance(value, Mapping):
                 self.plugin_versions.update(value)
             elif isinstance(value, Mapping) and "." not in name:
-                self.values.update({f"{name}.{key}": Given(item, file, as_defaults) for key, item in value.items()})
+                for key, item in value.items():
+                    self._set(f"{name}.{key}", Given(item, file, as_defaults))
             elif "." in name or value is not None:
-                self.values[name] = Given(value, file, as_defaults)
+                self._set(name, value if isinstance(value, Given) else Given(value, file, as_defaults))
+
+    def _set(self, key: str, given: Given) -> None:
+        # The keys stay in the order in which they were last given.
+        self.values.pop(key, None)
+        self.values[key] = given

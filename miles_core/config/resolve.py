@@ -3,7 +3,6 @@
 import dataclasses
 import glob
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,33 +10,46 @@ from loguru import logger
 
 from miles_core.config.adapters import with_adapters_resolved
 from miles_core.config.catalog import Catalog
+from miles_core.config.limits import Size
 from miles_core.config.request import Given, Request
+from miles_core.config.saving import given_entries, marked, plain, remember_secrets, was_hidden
 from miles_core.config.schema import CORE_SECTIONS, Config
 from miles_core.config.settings import FrozenDict, Setting
+from miles_core.config.stored import checkpoint_settings, kept_defaults, outdated_defaults, saved_settings
 from miles_core.errors import InputError, blame, suggestion
-from miles_core.plugins.discovery import PluginSet
+from miles_core.plugins.discovery import Offer, PluginSet
 from miles_core.plugins.importing import folder_holding
-from miles_core.plugins.selection import select
+from miles_core.plugins.selection import other_rewards, select
 
 
 def resolve(request: Request, plugins: PluginSet, slots: Collection[str], also_read: Collection[str] = ()) -> Config:
     """The config of a command that fills those slots, and reads the sections `also_read` itself."""
     catalog = plugins.catalog
+    size = Size()
+    for key, given in request.values.items():
+        size.add_value(key, given.value)
+        remember_secrets(key, given.value)
     request = _with_entries_gathered(request, catalog)
     values = with_adapters_resolved(_convert(request, catalog), request)
+    saved = saved_settings(request, catalog)
+    resumed = checkpoint_settings(values.get("run.load"), catalog) if "objective" in slots else {}
+    stored = resumed or saved
     defaults = plugins.defaults(FrozenDict(values))
-    for key in _outdated(request, plugins, defaults):
+    defaults |= kept_defaults(stored, plugins, defaults)
+    # The default of a setting that may not change on resume cannot follow other changes either.
+    defaults |= {key: v for key, v in resumed.items() if catalog.by_key[key].sticky and catalog.by_key[key].fixed}
+    for key in outdated_defaults(request, saved, plugins, defaults):
         values.pop(key, None)
     if values.get("reward.terms") and "reward.type" in values and request.values["reward.type"].is_default:
         del values["reward.type"]
     user_keys, values = set(values), defaults | values
+    rivals = other_rewards(plugins.offers, values) if "reward" in slots and not values.get("reward.terms") else []
+    if rivals and ("reward.type" not in user_keys or request.values["reward.type"].is_default):
+        del values["reward.type"]
+    elif rivals and all(_overrides_reward_type(rival, request, plugins, stored) for rival in rivals):
+        named = values.pop("reward.type")
+        logger.warning("The {} replaces the reward {!r}. To sum both, list them in reward.terms.", rivals[0], named)
     chosen = select(plugins.offers, slots, values)
-    if "reward" in chosen and not values.get("reward.terms") and chosen["reward"]:
-        named, taken = values.get("reward.type"), chosen["reward"][0]
-        if named not in (None, taken.name):
-            if "reward.type" in user_keys:
-                logger.warning("The {} replaces the reward {!r}. To sum both, list them in reward.terms.", taken, named)
-            del values["reward.type"]
 
     active = {name for name, (_, slot) in CORE_SECTIONS.items() if slot is None or slot in slots} | set(also_read)
     active.update(name for offers in chosen.values() for offer in offers for name in offer.sections)
@@ -51,6 +63,7 @@ def resolve(request: Request, plugins: PluginSet, slots: Collection[str], also_r
         **{name: built[name] for name in CORE_SECTIONS},
         providers=FrozenDict({slot: tuple(offer.name for offer in offers) for slot, offers in chosen.items()}),
         sections=FrozenDict({name: section for name, section in built.items() if name in active}),
+        stored=FrozenDict(stored),
     )
     for key, given in request.values.items():
         if key not in user_keys or key not in values or given.is_default:
@@ -63,19 +76,16 @@ def resolve(request: Request, plugins: PluginSet, slots: Collection[str], also_r
     return config
 
 
-def _outdated(request: Request, plugins: PluginSet, defaults: Mapping[str, Any]) -> list[str]:
-    """The defaults that a saved config spells out, and that what was changed since would set otherwise."""
-    settings, saved = plugins.catalog.by_key, {}
-    for key in request.saved.keys() & settings.keys():
-        with suppress(InputError):
-            saved[key] = settings[key].convert(request.saved[key].value)
-    then = plugins.defaults(FrozenDict({k: v for k, v in saved.items() if v is not None}), request.plugin_versions)
-    return [
-        key
-        for key, value in saved.items()
-        if request.values[key] is request.saved[key]
-        and value == then.get(key, settings[key].default) != defaults.get(key, settings[key].default)
-    ]
+def _overrides_reward_type(rival: Offer, request: Request, plugins: PluginSet, stored: Mapping[str, Any]) -> bool:
+    """Whether another reward was asked for after the key `reward.type`, and so replaces it as a later word does."""
+    if stored.get("reward.type", "") is None and not stored.get("reward.terms") and not request.saved:
+        return True  # The command that started this run is repeated, and the rival is what the run has trained on.
+    named, keys = request.values["reward.type"], list(request.values)
+    if named.is_flag:
+        return False
+    if (key := rival.provider.enabled_by) in request.values and request.values[key].value:
+        return request.values[key].file is None and keys.index(key) > keys.index("reward.type")
+    return not named.follows_plugins and rival.plugin not in plugins.from_files
 
 
 def _with_entries_gathered(request: Request, catalog: Catalog) -> Request:
@@ -84,7 +94,7 @@ def _with_entries_gathered(request: Request, catalog: Catalog) -> Request:
     for key, given in request.values.items():
         parent, _, name = key.rpartition(".")
         if (setting := catalog.by_key.get(parent)) and setting.is_open:
-            earlier = setting.convert(values[parent].value) if parent in values else {}
+            earlier = setting.convert(given_entries(setting, values[parent].value)) if parent in values else {}
             values[parent] = dataclasses.replace(values.pop(key), value={**earlier, name: given.value})
     return dataclasses.replace(request, values=values)
 
@@ -93,17 +103,22 @@ def _convert(request: Request, catalog: Catalog) -> dict[str, Any]:
     values: dict[str, Any] = {}
     import_paths = [folder_holding(given.value, given.folders) for given in request.plugins]
     for key, given in request.values.items():
-        setting = catalog.by_key.get(key)
+        setting, value = catalog.by_key.get(key), plain(given.value)
         where = f" in {given.file}" if given.file else ""
         if key in catalog.sections:
             example = catalog.sections[key].settings[0].name
-            raise InputError(f"{key}{where} is a section with keys such as {example}, but holds {given.value!r:.80}.")
+            raise InputError(f"{key}{where} is a section with keys such as {example}, but holds {value!r:.80}.")
         if setting is None:
             raise InputError(f"Unknown key {key}{where}.{_suggest_key(key, catalog)}")
-        if given.value is None:
+        if value is None:
             continue
+        if was_hidden(value):
+            raise InputError(
+                f"{setting.label}{where} was saved without its credential. Give it again on the command line. "
+                "A run keeps a setting whole if its config file reads the credential with ${oc.env:NAME}."
+            )
         try:
-            values[key] = _locate(setting, setting.convert(given.value), given)
+            values[key] = _locate(setting, setting.convert(value), given)
         except InputError as error:
             raise InputError(f"{error} It is set{where}." if where else str(error)) from None
         if setting.kind == "dotted_path":
@@ -131,6 +146,13 @@ def _locate(setting: Setting, value: Any, given: Given) -> Any:
         if any(glob.iglob(pattern := str(glob.escape(str(folder.absolute())) / path), recursive=True)):
             return pattern
     return value
+
+
+def environment_reads(request: Request, values: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
+    """Those of the run's values that the environment went into, with a `FromEnvironment` in each such place."""
+    given = _with_entries_gathered(request, catalog).values
+    found = {key: marked(catalog.by_key[key], given[key].value, values[key]) for key in given.keys() & values.keys()}
+    return {key: value for key, value in found.items() if value != values[key]}
 
 
 def _suggest_key(key: str, catalog: Catalog) -> str:

@@ -1,12 +1,13 @@
 """The core's settings. Providers bring sections of their own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from miles_core.config.roles import AverageSettings, CriticSettings, LoraSettings, ReferenceSettings, TeacherSettings
 from miles_core.config.settings import Condition, setting
 from miles_core.errors import InputError
+from miles_core.redaction import redact
 
 S = TypeVar("S")
 
@@ -176,7 +177,12 @@ class TrainSettings:
         minimum=1,
     )
     updates_per_step: int | None = setting(
-        None, "Optimizer updates per step. Unset: one.", flag="--num-steps-per-rollout", minimum=1, fixed=True
+        None,
+        "Optimizer updates per step. Unset: one, or up to four for GSPO and CISPO, which need several.",
+        flag="--num-steps-per-rollout",
+        minimum=1,
+        fixed=True,
+        sticky=True,
     )
     global_batch_size: int | None = setting(
         None, "Episodes per update. Unset: the whole step.", flag="--global-batch-size", minimum=1, fixed=True
@@ -356,6 +362,14 @@ class Config:
     """The names of the chosen providers, by slot."""
     sections: Mapping[str, Any]
     """Every section that this run reads, by name, the providers' included."""
+    stored: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """By key, the settings of the checkpoint in --load, or else of a config that a run saved. A check can let these
+    pass, so that a stored run goes on with what a new one is refused."""
+
+    @staticmethod
+    def redact(text: str) -> str:
+        """The text without the run's secrets, for what a provider writes itself. Errors and the log need no call."""
+        return redact(text)
 
     def section(self, settings_class: type[S]) -> S:
         """The section of that class. A provider names the classes of others in `reads`."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
+from miles_core.config.limits import Size
 from miles_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def setting(
     kind: Kind = "plain",
     only_if: Condition | None = None,
     fixed: bool = False,
+    sticky: bool = False,
 ) -> T:
     """A field of a frozen settings dataclass.
 
@@ -58,10 +60,11 @@ def setting(
     kind: an `input_path` or `dotted_path` in a config file is also looked for beside that file.
     only_if: in words and as a test, when the setting is read. Setting it in any other run is refused.
     fixed: the setting may not change when a run is resumed.
+    sticky: a stored run keeps the value that it had, where a later release's `miles_defaults` would give it another.
     """
     limits = {"choices": choices, "minimum": minimum, "maximum": maximum, "above": above}
-    details = {"help": help, "flag": flag, "kind": kind, "only_if": only_if, "fixed": fixed, **limits}
-    return dataclasses.field(default_factory=lambda: default, metadata={"miles": details})
+    details = {"help": help, "flag": flag, "kind": kind, "only_if": only_if, "fixed": fixed, "sticky": sticky}
+    return dataclasses.field(default_factory=lambda: default, metadata={"miles": details | limits})
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Setting:
     kind: Kind = "plain"
     only_if: Condition | None = None
     fixed: bool = False
+    sticky: bool = False
 
     @property
     def key(self) -> str:
@@ -110,7 +114,7 @@ class Setting:
             items = value if isinstance(value, list | tuple) else [value]
             return tuple(self._convert_scalar(item) for item in items)
         if self.container is not None:
-            pairs = value if isinstance(value, Mapping) else self._pair_up(value)
+            pairs = self.entries(value)
             if self.is_open:
                 # An entry of null takes back what a config file set.
                 pairs = {str(name).replace("_", "-"): item for name, item in pairs.items()}
@@ -118,26 +122,31 @@ class Setting:
             return FrozenDict({str(name): self._convert_scalar(item) for name, item in pairs.items()})
         return self._convert_scalar(value)
 
-    def _pair_up(self, words: Any) -> Mapping[str, Any]:
+    def entries(self, words: Any) -> Mapping[str, Any]:
+        """A map's entries, not yet converted, from a mapping, a JSON object or pairs of words."""
+        if isinstance(words, Mapping):
+            return words
         if isinstance(words, list | tuple) and len(words) == 1 and str(words[0]).startswith("{"):
             try:
-                return dict(json.loads(words[0]))
-            except ValueError as error:
+                entries = dict(json.loads(words[0]))
+            except (ValueError, RecursionError) as error:
                 raise InputError(f"{self.label} is not valid JSON: {error}.") from None
+            Size().add_value(self.label, entries)
+            return entries
         if not isinstance(words, list | tuple) or len(words) % 2:
-            raise InputError(f"{self.label} takes pairs of NAME VALUE, but got {words!r}.")
+            raise InputError(f"{self.label} takes pairs of NAME VALUE, but got {words!r:.200}.")
         pairs = dict(zip(map(str, words[::2]), words[1::2], strict=True))
         if 2 * len(pairs) != len(words):
-            raise InputError(f"{self.label} has the same name twice: {words!r}.")
+            raise InputError(f"{self.label} has the same name twice: {words!r:.200}.")
         return pairs
 
     def _convert_scalar(self, value: Any) -> Any:
         converted = _as_scalar(value, self.scalar)
         if converted is None:
             hint = " Put it in quotes." if self.scalar is str and isinstance(value, int | float) else ""
-            raise InputError(f"{self.label} must be {_SCALARS[self.scalar]}, but is {value!r}.{hint}")
+            raise InputError(f"{self.label} must be {_SCALARS[self.scalar]}, but is {value!r:.200}.{hint}")
         if self.choices and converted not in self.choices:
-            raise InputError(f"{self.label} must be one of {', '.join(self.choices)}, but is {value!r}.")
+            raise InputError(f"{self.label} must be one of {', '.join(self.choices)}, but is {value!r:.200}.")
         if self.minimum is not None and converted < self.minimum:
             raise InputError(f"{self.label} must be at least {self.minimum}, but is {value}.")
         if self.above is not None and converted <= self.above:

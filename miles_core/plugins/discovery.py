@@ -81,9 +81,12 @@ class PluginSet:
         self.command_owners: dict[str, Plugin] = {}
         self.catalog = Catalog()
         self._add(Plugin(BUILTIN, "miles-core", __version__, importlib.import_module("miles_core.builtin")))
+        self.from_files: list[Plugin] = []
+        """Those that a config file brought, by name or as a requirement."""
         for given in requested:
-            plugin = load_plugin(given)
+            plugin, count = load_plugin(given), len(self.plugins)
             self._add_with_requirements(plugin, ())
+            self.from_files += self.plugins[count:] if given.file else []
             self.requested += [known for known in self.plugins if known.module is plugin.module]
 
     def call(self, hook: str, **arguments: Any) -> None:

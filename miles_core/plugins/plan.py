@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from loguru import logger
@@ -13,7 +13,8 @@ from loguru import logger
 from miles_core.config.checks import check_config
 from miles_core.config.files import to_yaml
 from miles_core.config.request import Given, Request
-from miles_core.config.resolve import resolve, values_of
+from miles_core.config.resolve import environment_reads, resolve, values_of
+from miles_core.config.saving import remember_secrets, unresolved, without_secrets
 from miles_core.config.schema import Config
 from miles_core.config.settings import FrozenDict
 from miles_core.errors import InputError, MilesError
@@ -28,12 +29,16 @@ _prepared: list[PluginSet] = []
 class Plan:
     plugins: PluginSet
     config: Config
+    environment_reads: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """By key, the values that `${oc.env:...}` went into."""
 
     @classmethod
     def make(
         cls, request: Request, plugins: PluginSet, slots: Collection[str], also_read: Collection[str] = ()
     ) -> Plan:
-        plan = cls(plugins, resolve(request, plugins, slots, also_read))
+        config = resolve(request, plugins, slots, also_read)
+        plan = cls(plugins, config, environment_reads(request, values_of(config, plugins.catalog), plugins.catalog))
+        plan._remember_secrets()
         add_import_paths(plan.config.run.import_paths)
         check_config(plan.config)
         plugins.call("miles_check_config", config=plan.config)
@@ -46,6 +51,10 @@ class Plan:
             if plugin.name != BUILTIN:
                 plan._point_out_unused(plugin)
         return plan
+
+    def _remember_secrets(self) -> None:
+        for key, value in {**self.actual_values, **self.environment_reads}.items():
+            remember_secrets(key, value)
 
     def _point_out_unused(self, plugin: Plugin) -> None:
         """A forgotten `default=True` would otherwise leave the built-in provider in its place, in silence."""
@@ -66,7 +75,8 @@ class Plan:
     def on_model(self, path: str) -> Plan:
         model = dataclasses.replace(self.config.model, path=path)
         sections = FrozenDict({**self.config.sections, "model": model})
-        return Plan(self.plugins, dataclasses.replace(self.config, model=model, sections=sections))
+        reads = {key: value for key, value in self.environment_reads.items() if key != "model.path"}
+        return Plan(self.plugins, dataclasses.replace(self.config, model=model, sections=sections), reads)
 
     def prepare_process(self) -> None:
         if self.plugins not in _prepared:
@@ -78,21 +88,31 @@ class Plan:
         return {plugin.name: plugin.version for plugin in self.plugins.plugins}
 
     @property
-    def values(self) -> dict[str, Any]:
+    def actual_values(self) -> dict[str, Any]:
+        """The value of every setting that is read, by key. It may hold credentials, so it is not for writing down."""
         return values_of(self.config, self.plugins.catalog)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The same without credentials, for a checkpoint. Numbers and fixed settings are resolved, to be compared."""
+        settings, values = self.plugins.catalog.by_key, self.actual_values
+        for key, value in self.environment_reads.items():
+            if settings[key].scalar in (str, object) and not settings[key].fixed:
+                values[key] = value
+        return {key: unresolved(without_secrets(key, value)) for key, value in values.items()}
 
     @property
     def manifest(self) -> dict[str, Any]:
         """The content of `config.yaml`: the plugins, their versions and every setting that is read."""
         manifest: dict[str, Any] = {"plugins": list(self.versions)[1:], "plugin_versions": self.versions}
         # An unread setting is saved too if a plugin's default would otherwise switch it on again.
-        values, catalog = self.values, self.plugins.catalog
+        values, catalog = self.actual_values, self.plugins.catalog
         defaults = self.plugins.defaults({key: value for key, value in values.items() if value is not None})
         for key, value in (
             {key: catalog.by_key[key].default for key in defaults if key not in values} | values
         ).items():
             section, name = key.split(".")
-            manifest.setdefault(section, {})[name] = value
+            manifest.setdefault(section, {})[name] = without_secrets(key, self.environment_reads.get(key, value))
         return manifest
 
     def to_yaml(self, with_folders: bool = True) -> str:
@@ -114,12 +134,17 @@ class Plan:
         sections = {name: s for name, s in self.config.sections.items() if catalog.sections[name].owner not in owners}
         # Its classes can be found only once the plugins are loaded.
         config = pickle.dumps(dataclasses.replace(self.config, sections=FrozenDict(sections)))
+        reads = {key: value for key, value in self.environment_reads.items() if key.partition(".")[0] in sections}
         files = {plugin.name: plugin.file for plugin in self.plugins.plugins if plugin.file}
-        return _rebuild, (versions, files, self.config.run.import_paths, config)
+        return _rebuild, (versions, files, self.config.run.import_paths, config, reads)
 
 
 def _rebuild(
-    versions: dict[str, str], files: dict[str, tuple[str, bytes]], import_paths: tuple[str, ...], config: bytes
+    versions: dict[str, str],
+    files: dict[str, tuple[str, bytes]],
+    import_paths: tuple[str, ...],
+    config: bytes,
+    reads: dict[str, Any],
 ) -> Plan:
     add_import_paths(import_paths)
     with with_files(files):
@@ -129,4 +154,6 @@ def _rebuild(
             raise MilesError(
                 f"The driver has plugin {plugin.name} {versions[plugin.name]}, but this worker has {plugin.version}."
             )
-    return Plan(plugins, pickle.loads(config))
+    plan = Plan(plugins, pickle.loads(config), reads)
+    plan._remember_secrets()
+    return plan

@@ -17,6 +17,14 @@ def select(offers: list[Offer], slots: Collection[str], values: Mapping[str, Any
     return chosen
 
 
+def other_rewards(offers: list[Offer], values: Mapping[str, Any]) -> list[Offer]:
+    """The rewards that claim the slot beside a built-in one that `reward.type` names."""
+    choice = _SlotChoice("reward", SLOTS["reward"], BUILTIN, offers, values)
+    if any(offer.plugin.name == BUILTIN and offer not in choice.enabled for offer in choice.named("reward.type")):
+        return choice.enabled + choice.claims
+    return []
+
+
 class _SlotChoice:
     def __init__(self, slot: str, rules: Slot, owner: str, offers: list[Offer], values: Mapping[str, Any]) -> None:
         offers = [offer for offer in offers if offer.slot == slot]
@@ -26,18 +34,14 @@ class _SlotChoice:
         self.claims = [offer for offer in self.defaults if offer.plugin.name != owner]
 
     def chosen(self) -> list[Offer]:
-        named = self._named(self.rules.key)
+        named = self.named(self.rules.key)
         if self.rules.many:
             return _without_repeats(named + self.enabled + self.defaults)
-        if self.slot == "reward":
-            if terms := self._named("reward.terms"):
-                return self._checked_terms(terms, named)
-            if named and named[0].plugin.name == BUILTIN and named[0] not in self.enabled:
-                # A built-in reward is what a recipe comes with, so it gives way to the user's own.
-                return self._only_one(self.enabled + self.claims) or named
+        if self.slot == "reward" and (terms := self.named("reward.terms")):
+            return self._checked_terms(terms, named)
         return self._only_one(named + self.enabled) or self._only_one(self.claims) or self.defaults
 
-    def _named(self, key: str) -> list[Offer]:
+    def named(self, key: str) -> list[Offer]:
         value = self.values.get(key) or ()
         by_name = {offer.name: offer for offer in self.offers}
         names = [value] if isinstance(value, str) else list(value)
@@ -52,13 +56,13 @@ class _SlotChoice:
     def _only_one(self, offers: list[Offer]) -> list[Offer]:
         offers = _without_repeats(offers)
         if len(offers) > 1:
-            remedy = (
-                "list them in reward.terms to sum them" if self.slot == "reward" else f"name one in {self.rules.key}"
-            )
+            is_reward = self.slot == "reward"
+            remedy = "list them in reward.terms to sum them" if is_reward else f"name one in {self.rules.key}"
             causes = [offer.provider.enabled_by for offer in offers if offer in self.enabled]
+            if causes:
+                remedy = f"unset {causes[0]}" + f", or {remedy}" * is_reward
             raise InputError(
-                f"The {offers[0]} and the {offers[1]} both claim the {self.slot} slot. "
-                f"Leave one out, or {f'unset {causes[0]}' if causes and self.slot != 'reward' else remedy}."
+                f"The {offers[0]} and the {offers[1]} both claim the {self.slot} slot. Leave one out, or {remedy}."
             )
         return offers
 
