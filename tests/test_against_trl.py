@@ -49,7 +49,7 @@ def test_the_loss_and_its_gradient(model, plan_of, theirs, ours):
     expected = trainer.compute_loss(trainer.model, batch | {"num_items_in_batch": mask.sum()})
 
     settings = {"policy_loss.eps_clip_high": 0.28, "kl.use_loss": True, "kl.loss_coef": 0.1, "kl.estimator": "k3"}
-    plan = plan_of(settings | ours)
+    plan = plan_of(settings | ours | {"train.updates_per_step": 2})
     sequences = [
         make_sequence([0.0] * LENGTH, mask=mask[i].tolist(), index=i, advantages=float(advantages[i])).replace(
             logprobs=logprobs[i], old_logprobs=old[i], ref_logprobs=reference[i]

@@ -181,7 +181,9 @@ def loss_and_gradient(plan_of):
 
 
 def test_dual_clipping_caps_only_a_negative_advantages_loss(loss_and_gradient):
-    found = loss_and_gradient({"policy_loss.eps_clip_c": 3}, [5, 2, 0.5, 5], advantages=[-2, -2, -2, 2])
+    found = loss_and_gradient(
+        {"policy_loss.eps_clip_c": 3, "train.updates_per_step": 2}, [5, 2, 0.5, 5], advantages=[-2, -2, -2, 2]
+    )
     assert found == [6 + 4 + 1.6 - 2.4, 0, 4, 0, 0]
 
 
@@ -212,6 +214,22 @@ def test_kl_terms_and_their_unbiased_forms(loss_and_gradient, estimator, value, 
     tensors = {"advantages": 0, "ref_logprobs": math.log(2) - 4}
     assert loss_and_gradient(changes, [2], **tensors) == [value, slope]
     assert loss_and_gradient(changes | {"kl.unbiased": True}, [2], **tensors) == [2 * value, 2 * (value + slope)]
+
+
+@pytest.mark.parametrize("changes", [{}, {"kl.unbiased": True}])
+def test_the_default_kl_loss_has_the_gradient_of_the_divergence_on_average(plan_of, changes):
+    objective = ReducedObjective(
+        RunContext(plan_of({"kl.use_loss": True, "kl.loss_coef": 0.3} | changes)).parts.one("objective")
+    )
+    logits = torch.tensor([2.0, 0.5, -3.0], requires_grad=True)
+    policy, reference = logits.log_softmax(0), torch.tensor([0.2, 0.3, 0.5]).log()
+    expected_loss = 0
+    for own, theirs in zip(policy, reference, strict=True):
+        sampled = make_sequence([own.item()], old_logprobs=own.item(), ref_logprobs=theirs.item(), advantages=0)
+        expected_loss += own.detach().exp() * objective(sampled.replace(logprobs=own[None]))[0]
+    divergence = (policy.exp() * (policy - reference)).sum()
+    (found,), (wanted,) = (torch.autograd.grad(x, logits, retain_graph=True) for x in (expected_loss, 0.3 * divergence))
+    torch.testing.assert_close(found, wanted)
 
 
 def test_dr_grpo_divides_by_a_fixed_length(plan_of):

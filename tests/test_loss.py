@@ -90,7 +90,7 @@ def test_the_mean_is_over_the_whole_update(per_token, expected):
 )
 def test_clipping_is_asymmetric(objective_of, ratio, advantage, loss, gradient):
     sequence = sequence_with([1], logprobs=[math.log(ratio) - 2], old_logprobs=[-2.0], advantages=[advantage])
-    value, metrics = objective_of({"policy_loss.eps_clip_high": 0.28})(sequence)
+    value, metrics = objective_of({"policy_loss.eps_clip_high": 0.28, "train.updates_per_step": 2})(sequence)
     value.backward()
     assert (value.item(), sequence.logprobs.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
     assert metrics["pg_clipfrac"] == (gradient == 0)

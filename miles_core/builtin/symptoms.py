@@ -73,7 +73,8 @@ def entropy_collapse(history: History, config: Config) -> str | None:
     return (
         f"Entropy has collapsed, from {first:.2g} to {now:.2g} nats a token, so the model has all but stopped "
         "exploring. Unless it has learnt the task, go back to an earlier checkpoint and lower --lr, or raise "
-        "--eps-clip-high or --entropy-coef, or add --use-kl-loss with --kl-loss-coef."
+        f"{'--eps-clip-high or ' * (config.updates_per_step > 1)}--entropy-coef, or add --use-kl-loss with "
+        "--kl-loss-coef."
     )
 
 

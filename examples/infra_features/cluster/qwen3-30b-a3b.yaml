@@ -21,6 +21,7 @@ train:
   nodes: 2
   ranks_per_node: 8
   steps: 1000
+  updates_per_step: 2
   max_tokens: 9216
   recompute: full
 megatron:

@@ -20,6 +20,7 @@ optim:
 train:
   ranks_per_node: 4
   steps: 1000
+  updates_per_step: 2
   max_tokens: 9216
   recompute: full
 megatron:

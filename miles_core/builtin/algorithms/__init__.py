@@ -1,5 +1,6 @@
 """The providers of the loss hook, and the rules for combining them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from loguru import logger
 
 from miles_core import Config, InputError, Provider
 from miles_core.builtin.algorithms import group_baselines, importance, policy_loss, returns, shapings, supervised
+from miles_core.builtin.algorithms.idle import refuse_idle_settings
 from miles_core.builtin.algorithms.kl import KlSettings
 
 
@@ -49,12 +51,20 @@ PROVIDERS = [
 ]
 _WHITENED = ("reinforce_plus_plus", "reinforce_plus_plus_baseline")
 _EVALUATION_KEYS = ("eval_sets.paths", "custom_eval.path", "eval.evaluators")
+_UPDATES = 4
 
 
 def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if given.get("loss.advantage") == "gspo":
         found["policy_loss.ratio_level"] = "sequence"
+    needs_ratio = given.get("loss.advantage") == "gspo" or given.get("loss.objective") == "cispo"
+    if needs_ratio and not (given.get("train.global_batch_size") or given.get("policy_loss.use_rollout_logprobs")):
+        # With one update, either would be GRPO. The default sizes are multiples of _UPDATES.
+        episodes = given.get("rollout.batch_size", _UPDATES) * given.get("rollout.n_samples", _UPDATES)
+        found["train.updates_per_step"] = math.gcd(episodes, _UPDATES)
+    if given.get("kl.loss_coef") and not given.get("kl.unbiased"):
+        found["kl.estimator"] = "k2"
     if given.get("loss.advantage") in _WHITENED:
         found["whiten.enabled"] = True
     if given.get("opd.enabled") and not given.get("reward.terms"):
@@ -113,6 +123,11 @@ def check(config: Config) -> None:
     }
     for fault in filter(faults.get, faults):
         raise InputError(fault)
+    refuse_idle_settings(config)
+    if kl and kl.loss_coef and kl.estimator == "k1" and not kl.unbiased:
+        logger.warning("The gradient of --kl-loss-type k1 is zero on average. k2 holds the policy back.")
+    if kl and kl.use_loss and not (kl.loss_coef or kl.coef):
+        logger.info("With --kl-loss-coef 0, --use-kl-loss only measures the divergence, as train/kl_loss.")
     if objective == "sft_loss" and not demonstrates:
         logger.warning(
             "Under --rollout-schedule {}, sft_loss imitates what that gives.", config.providers["schedule"][0]

@@ -24,15 +24,17 @@ class KlSettings:
 
     section: ClassVar[str] = "kl"
     use_loss: bool = setting(False, "Measure it in the objective.", flag="--use-kl-loss")
-    loss_coef: float = setting(0.0, "Its weight in the loss.", minimum=0)
+    loss_coef: float = setting(0.0, "Its weight in the loss. With 0 it is only measured.", minimum=0)
     unbiased: bool = setting(False, "Weight it there by the policy's ratio.", flag="--use-unbiased-kl")
     coef: float = setting(0.0, "Its weight as a penalty on each token's reward, for ppo and REINFORCE++.", minimum=0)
     estimator: str = setting(
         "k1",
-        "k1 suits the reward. In the loss its gradient is zero on average, unless --use-unbiased-kl is set.",
+        "With --kl-loss-coef the default is k2, as the gradient of k1 is zero on average, "
+        "unless --use-unbiased-kl is set.",
         flag="--kl-loss-type",
         choices=("k1", "k2", "k3", "low_var_kl"),
         only_if=("--use-kl-loss or --kl-coef is set", _is_measured),
+        sticky=True,
     )
 
     def __post_init__(self) -> None:

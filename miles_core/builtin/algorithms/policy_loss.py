@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from loguru import logger
-
 from miles_core import RunContext, TokenLoss, TrainingSequence, setting
 from miles_core.builtin.algorithms.kl import LARGEST_LOG_RATIO, KlSettings, kl_estimate
 
@@ -52,8 +50,6 @@ class PolicyLoss:
             self.inputs.add("entropy")
         if self._kl.use_loss:
             self.inputs.add("ref_logprobs")
-        if self._kl.loss_coef and self._kl.estimator == "k1" and not self._kl.unbiased:
-            logger.warning("The gradient of --kl-loss-type k1 is zero on average. low_var_kl holds the policy back.")
 
     def __call__(self, sequence: TrainingSequence) -> TokenLoss:
         settings, kl = self._settings, self._kl
