@@ -19,7 +19,7 @@ LIKELY_SECRET = re.compile(r"key|token(?!s|i[sz]er)|secret|pass|auth|sig|credent
 URL = re.compile(r"://(?:(?P<user>[^/?#\s]*)@)?(?P<place>[^?\s'\"<>]*)(?:\?(?P<query>\S*[^\s'\">,.:;]))?")
 """It matches a URL without its scheme, in any text."""
 # The values of `?v=1&task=reward` are hidden only within their URL, or no message would stay legible.
-_SHORTEST_SECRET, _ORDINARY_WORD = 6, re.compile(r"[a-z_]{,12}")
+_SHORTEST_SECRET, _ORDINARY_WORD = 7, re.compile(r"[a-z_]{,12}")
 
 _known: dict[str, str] = {}
 """Each secret that this process has met, longest first, with the text that stands in for it."""
