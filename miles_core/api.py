@@ -15,7 +15,7 @@ from loguru import logger
 
 from miles_core.config.adapters import fetch_adapters
 from miles_core.config.request import Given, Request
-from miles_core.errors import InputError
+from miles_core.errors import InputError, secrets_kept
 from miles_core.loop import Loop
 from miles_core.plugins.discovery import PluginSet
 from miles_core.plugins.plan import Plan
@@ -54,6 +54,7 @@ def evaluate(
     return run_evaluation(_plan(config, settings, plugins, EVAL_SLOTS))
 
 
+@secrets_kept()
 def _plan(config: Any, settings: Mapping[str, Any] | None, plugins: Iterable[Any], slots: tuple[str, ...]) -> Plan:
     request = Request()
     if config is not None:
@@ -64,6 +65,7 @@ def _plan(config: Any, settings: Mapping[str, Any] | None, plugins: Iterable[Any
     return Plan.make(request, plan.plugins, slots) if fetch_adapters(plan.config) else plan
 
 
+@secrets_kept()
 def run_training(plan: Plan) -> RunResult:
     began = time.perf_counter()
 
@@ -93,6 +95,7 @@ def run_training(plan: Plan) -> RunResult:
     return run_to_end(main)
 
 
+@secrets_kept()
 def run_evaluation(plan: Plan) -> dict[str, float]:
     async def main(stop: StopRequest) -> dict[str, float]:
         if not plan.config.providers["evaluator"]:

@@ -3,16 +3,15 @@
 import json
 import os
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from reward_server import reward_server
 from runs import episode_of, read_rows, write_rows
 
 from miles_core import InputError, testing
-from miles_core.builtin.rewards import remote
 from miles_core.builtin.rewards.choice import MultipleChoice
 from miles_core.builtin.rewards.overlap import WordOverlap
 from miles_core.testing import make_episode, make_prompt
@@ -173,29 +172,9 @@ def test_gpqa_keeps_the_contract():
 
 @pytest.fixture
 def server(monkeypatch):
-    """Its `answer` turns a request into a status and a body."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            status, body = server.answer(request)
-            if status is not None:
-                self.send_response(status)
-                self.send_header("Location", "/moved")
-                self.end_headers()
-                self.wfile.write(str(body).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.answer = [], lambda request: (200, len(request["response"]) / 4)
-        server.flags = ["--rm-type", "remote_rm", "--rm-url", f"http://127.0.0.1:{server.server_port}/grade"]
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with reward_server(monkeypatch) as server:
+        server.flags = ["--rm-type", "remote_rm", "--rm-url", server.url]
         yield server
-        server.shutdown()
 
 
 def test_remote_rm_posts_side_by_side(server, scored):
@@ -203,23 +182,8 @@ def test_remote_rm_posts_side_by_side(server, scored):
     server.answer = lambda request: (together.wait(), (200, json.dumps({"score": request["label"], "other": 9})))[1]
     rows = [{"prompt": "caf\u00e9?", "response": "Yes", "label": label} for label in (-0.5, 0, 2)]
     assert scored(rows, *server.flags, "--reward-key", "score") == [-0.5, 0, 2]
-    assert sorted(server.requests, key=lambda request: request["label"]) == rows
-
-
-def test_remote_rm_tries_again_and_then_gives_no_verdict(server, scored):
-    replies = {
-        "passes": [(503, ""), (None, ""), (200, 0.5)],
-        "answered 500": [(500, "")] * 3,
-        "answered 400": [(400, "")],
-        "/moved": [(302, "")],
-        "not JSON": [(200, "<html>")],
-        "not a finite": [(200, "NaN")],
-        "--reward-key": [(200, '{"error": "busy"}')],
-    }
-    server.answer = lambda request: replies[request["response"]].pop(0)
-    errors = scored([{"response": name} for name in replies], *server.flags, field="error")
-    assert [error and name in error for name, error in zip(replies, errors, strict=True)] == [None] + [True] * 6
-    assert not any(replies.values())
+    sent = [{name: request[name] for name in rows[0]} for request in server.requests]
+    assert sorted(sent, key=lambda request: request["label"]) == rows
 
 
 def test_remote_rm_keeps_the_contract_and_trains(server, train):

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Literal
 
+from miles_core.redaction import redact
+
 Status = Literal["pending", "completed", "truncated", "failed"]
 
 
@@ -110,7 +112,7 @@ class Episode:
 
     def fail(self, error: str) -> None:
         """Leave the episode without a verdict, after a failure that the policy did not cause."""
-        self.status, self.reward, self.error, self.forfeited = "failed", None, error, False
+        self.status, self.reward, self.error, self.forfeited = "failed", None, redact(str(error)), False
 
     def forfeit(self, reason: str) -> None:
         """Count the episode as a wrong answer. No reward is asked: it gets its group's lowest, and at most 0.
@@ -120,7 +122,7 @@ class Episode:
         """
         # A negative reward that the episode has set stays, or a forfeit would be a way out of its penalties.
         own = self.reward if isinstance(self.reward, int | float) and math.isfinite(self.reward) else 0.0
-        self.reward, self.error, self.forfeited = min(0.0, own), reason, True
+        self.reward, self.error, self.forfeited = min(0.0, own), redact(str(reason)), True
         if self.status != "truncated":
             self.status = "completed"
 

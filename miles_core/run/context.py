@@ -60,7 +60,7 @@ class RunContext:
     @property
     def flags(self) -> dict[str, Any]:
         """The value of every setting, by its flag. A switch is true if its flag is in effect."""
-        values = self._plan.values
+        values = self._plan.actual_values
         return {
             setting.flag: values.get(setting.key, setting.default) != setting.default
             if setting.is_switch
