@@ -37,24 +37,25 @@ def test_each_example_that_sets_a_bound_has_several_updates():
     ("words", "updates"),
     [
         ("--advantage-estimator gspo", 4),
+        ("--eps-clip-high 0.28 --calculate-per-token-loss", 4),
+        ("--eps-clip 0.2", None),
         ("--loss-type cispo --eps-clip 1", 4),
         ("--loss-type cispo --n-samples-per-prompt 3", 2),
         ("--advantage-estimator gspo --global-batch-size 1", None),
         ("--advantage-estimator gspo --use-rollout-logprobs --eps-clip 0.1", None),
     ],
 )
-def test_gspo_and_cispo_get_the_updates_that_they_need(dry_run, words, updates):
+def test_what_clips_gets_the_updates_that_it_needs(dry_run, words, updates):
     assert yaml.safe_load(dry_run(words).out)["train"]["updates_per_step"] == updates
 
 
 @pytest.mark.parametrize(
     "words",
     [
-        "--eps-clip 0.1",
-        "--eps-clip-high 0.28",
-        "--eps-clip-high 0.28 --plugin fully_async",
+        "--eps-clip 0.1 --num-steps-per-rollout 1",
+        "--eps-clip-high 0.28 --plugin fully_async --num-steps-per-rollout 1",
         "--eps-clip-c 3 --global-batch-size 8",
-        "--ratio-level sequence",
+        "--ratio-level sequence --num-steps-per-rollout 1",
         "--advantage-estimator gspo --num-steps-per-rollout 1",
         "--loss-type cispo --rollout-batch-size 1 --n-samples-per-prompt 3",
         "--value-clip 0.1 --advantage-estimator ppo",

@@ -51,6 +51,7 @@ PROVIDERS = [
 ]
 _WHITENED = ("reinforce_plus_plus", "reinforce_plus_plus_baseline")
 _EVALUATION_KEYS = ("eval_sets.paths", "custom_eval.path", "eval.evaluators")
+_OF_THE_RATIO = ("eps_clip", "eps_clip_high", "eps_clip_c", "ratio_level")
 _UPDATES = 4
 
 
@@ -59,8 +60,10 @@ def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("loss.advantage") == "gspo":
         found["policy_loss.ratio_level"] = "sequence"
     needs_ratio = given.get("loss.advantage") == "gspo" or given.get("loss.objective") == "cispo"
+    plain = policy_loss.PolicyLossSettings()
+    needs_ratio |= any(given.get(f"policy_loss.{name}") not in (None, getattr(plain, name)) for name in _OF_THE_RATIO)
     if needs_ratio and not (given.get("train.global_batch_size") or given.get("policy_loss.use_rollout_logprobs")):
-        # With one update, either would be GRPO. The default sizes are multiples of _UPDATES.
+        # With one update, each would be GRPO. The default sizes are multiples of _UPDATES.
         episodes = given.get("rollout.batch_size", _UPDATES) * given.get("rollout.n_samples", _UPDATES)
         found["train.updates_per_step"] = math.gcd(episodes, _UPDATES)
     if given.get("kl.loss_coef") and not given.get("kl.unbiased"):
