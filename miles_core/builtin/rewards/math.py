@@ -1,7 +1,8 @@
-"""The boxed answer against the label, by math-verify, in processes that can be killed."""
+"""The boxed answer against the label, in processes that can be killed."""
 
 import asyncio
 import json
+import os
 import queue
 import selectors
 import signal
@@ -13,11 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from miles_core import Episode, Prompt, RunContext, setting
-from miles_core.builtin.rewards.answers import after_thinking, last_box, stated_answer
+from miles_core import Episode, NoVerdict, Prompt, RunContext, setting
+from miles_core.builtin.rewards.answers import after_thinking, boxed_answers, boxes, stated_answers
 from miles_core.builtin.rewards.entries import EntrySettings
-from miles_core.builtin.rewards.numbers import label_text, plain_number, without_unit
+from miles_core.builtin.rewards.labels import label_text
+from miles_core.builtin.rewards.notation import tidy
+from miles_core.builtin.rewards.quantities import PRINTED_FLOAT, quantity
 
+_PACKAGE_ROOT = str(Path(__file__).parents[3])
+_MOST_SPELLINGS = 8
 _PATIENCE_SECONDS = 120
 
 
@@ -34,27 +39,40 @@ class Grader:
     """One worker process, started on demand."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self._seconds, self._is_killed = seconds, False
         self._process: subprocess.Popen[bytes] | None = None
 
     def grade(self, label: str, answer: str) -> bool:
+        """An answer that ends the process is wrong. A second try tells that from a kill that came from outside."""
+        for _ in range(2):
+            process = self._started()
+            assert process.stdin is not None
+            with suppress(BrokenPipeError):
+                process.stdin.write(json.dumps([label, answer]).encode() + b"\n")
+                process.stdin.flush()
+            if reply := self._read():
+                return bool(json.loads(reply))
+            if self.close() == -signal.SIGPROF:
+                break
+        return False
+
+    def _started(self) -> subprocess.Popen[bytes]:
+        if self._is_killed:
+            raise NoVerdict("the grader is closed")
         if self._process is None or self._process.poll() is not None:
             self.close()
-            # -P keeps this folder's math.py from shadowing the standard library. Ctrl-C is the run's to handle.
-            command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py")), str(self._seconds)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-            )
+            # It imports this copy of the package, installed or not. Ctrl-C is the run's to handle.
+            command = [sys.executable, "-P", "-m", f"{__package__}.math_worker", str(self._seconds)]
+            paths = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [_PACKAGE_ROOT, os.getenv("PYTHONPATH")]))}
+            try:
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=paths, start_new_session=True
+                )
+            except OSError as error:
+                raise NoVerdict(f"the grading process did not start: {error}") from error
             if self._read() != b"ready\n":
-                raise RuntimeError(f"the grading process did not start (exit status {self.close()})")
-        assert self._process.stdin is not None
-        self._process.stdin.write(json.dumps([label, answer]).encode() + b"\n")
-        self._process.stdin.flush()
-        if reply := self._read():
-            return bool(json.loads(reply))
-        if (status := self.close()) == -signal.SIGPROF:
-            return False
-        raise RuntimeError(f"the grading process died or stalled (exit status {status})")
+                raise NoVerdict(f"the grading process did not start (exit status {self.close()})")
+        return self._process
 
     def _read(self) -> bytes:
         assert self._process is not None
@@ -62,9 +80,13 @@ class Grader:
         with selectors.DefaultSelector() as selector:
             selector.register(self._process.stdout, selectors.EVENT_READ)
             ready = selector.select(_PATIENCE_SECONDS + self._seconds)
-        return self._process.stdout.readline() if ready else b""
+        if not ready:
+            # It used less CPU time than an answer may, so the machine is at fault.
+            raise NoVerdict(f"the grading process stalled (exit status {self.close()})")
+        return self._process.stdout.readline()
 
     def kill(self) -> None:
+        self._is_killed = True
         if process := self._process:
             process.kill()
 
@@ -89,22 +111,26 @@ class MathReward:
     def check_prompt(self, prompt: Prompt) -> None:
         label_text(prompt.label)
 
-    def _answer_of(self, episode: Episode) -> str | None:
-        return last_box(episode.answer)
+    def _answers_of(self, episode: Episode) -> list[str]:
+        return boxed_answers(episode.answer)
 
     async def __call__(self, episode: Episode) -> float:
-        answer = self._answer_of(episode)
-        if not answer:
-            return 0.0
         label = label_text(episode.label)
-        label = last_box(label) or label.strip("$")
-        numbers = plain_number(label), plain_number(answer)
-        if None not in numbers:
-            # Exactly, where math-verify would round.
-            return float(numbers[0] == numbers[1])
-        if numbers[0] is not None and abs(numbers[0].adjusted()) < 1000:
-            label = f"{numbers[0]:f}"
-        return float(await asyncio.wrap_future(self._threads.submit(self._grade, label, answer)))
+        label = tidy(boxed[-1].text if (boxed := boxes(label)) else label)
+        answers = [tidy(answer) for answer in self._answers_of(episode)]
+        if not answers or not all(answers):
+            return 0.0
+        # Several answers are right as the parts of a label such as `1, 2`, or as spellings of its one value.
+        if len(answers) > 1 and await self._equal(label, ", ".join(answers)):
+            return 1.0
+        return float(len(answers) <= _MOST_SPELLINGS and all([await self._equal(label, each) for each in answers]))
+
+    async def _equal(self, label: str, answer: str) -> bool:
+        if label == answer:
+            return True
+        if (wanted := quantity(label)) and (given := quantity(answer)) and not PRINTED_FLOAT.fullmatch(label):
+            return wanted.equals(given)
+        return await asyncio.wrap_future(self._threads.submit(self._grade, label, answer))
 
     def _grade(self, label: str, answer: str) -> bool:
         grader = self._idle.get()
@@ -123,18 +149,18 @@ class MathReward:
 
 
 class AfterThinking(MathReward):
-    def _answer_of(self, episode: Episode) -> str | None:
-        return last_box(after_thinking(episode))
+    def _answers_of(self, episode: Episode) -> list[str]:
+        return boxed_answers(after_thinking(episode))
 
 
 class StatedAnswer(MathReward):
     def __init__(self, settings: MathSettings, context: RunContext) -> None:
         super().__init__(settings)
-        self._wrong = 0.0 if context.config.section(EntrySettings).key == "acc" else -1.0
+        key = context.config.sections.get(EntrySettings.section, EntrySettings()).key
+        self._wrong = 0.0 if key == "acc" else -1.0
 
-    def _answer_of(self, episode: Episode) -> str | None:
-        answer = stated_answer(episode.answer)
-        return answer and without_unit(answer)
+    def _answers_of(self, episode: Episode) -> list[str]:
+        return stated_answers(episode.answer)
 
     async def __call__(self, episode: Episode) -> float:
         return await super().__call__(episode) or self._wrong

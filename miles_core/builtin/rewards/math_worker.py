@@ -1,13 +1,14 @@
-"""A grading process: reads `[label, answer]` lines and writes true or false. Run as a script, with the time limit."""
+"""A grading process: reads `[label, answer]` lines and writes true or false. Its argument is the time limit."""
 
 import ctypes
 import json
-import logging
 import os
 import resource
 import signal
 import sys
 from contextlib import suppress
+
+from miles_core.builtin.rewards.equivalence import equivalent
 
 _MEMORY_BYTES = 4 << 30
 _PR_SET_PDEATHSIG = 1
@@ -19,23 +20,20 @@ def serve(seconds: float) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    logging.disable(logging.CRITICAL)
-    from math_verify import parse, verify
-
-    def equal(label: str, answer: str) -> bool:
-        gold, given = (parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (label, answer))
-        return bool(verify(gold, given, timeout_seconds=None))
-
-    # The first call builds the parser, which must not count against an answer.
-    equal(r"\frac{1}{2}", r"\sqrt{x}")
+    # SymPy imports more of itself in the first call, which must not count against an answer.
+    equivalent(r"\frac{1}{2} + x", r"\sqrt{x}")
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    sys.set_int_max_str_digits(0)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     print("ready", file=replies)
     for line in sys.stdin:
         # The kernel ends the process at the limit, even inside C code.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        verdict = equal(*json.loads(line))
+        verdict = False
+        # An answer can make SymPy raise nearly anything, such as MemoryError and RecursionError.
+        with suppress(Exception):
+            verdict = equivalent(*json.loads(line))
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), file=replies)
 

@@ -1,75 +1,92 @@
 """Rewards that compare the last number of a response with the label."""
 
 import re
-from decimal import Decimal, InvalidOperation
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from miles_core import Episode, Prompt
+from miles_core.builtin.rewards.answers import boxed_answers, boxes
+from miles_core.builtin.rewards.hedging import is_only_an_alternative
+from miles_core.builtin.rewards.labels import label_text
+from miles_core.builtin.rewards.notation import tidy, without_commands
+from miles_core.builtin.rewards.quantities import NUMBER, Quantity, quantity, quantity_at
 
-# A dash after an operand is a subtraction or a range, not a sign.
-_SIGN = r"(?P<sign>(?<![\w)\]%])[-\u2212]\\?[$€£]?)?"
-_NUMBER = re.compile(
-    _SIGN + r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+_CONTEXT_CHARACTERS = 40
+# Next to these, a number is part of another value: a sum, a root, a time, a range, or a number of another locale.
+_BEFORE_A_PART = re.compile(
+    r"(?:[0-9)}%] ?[-+*/x] ?[($]?|[0-9][:.,]|[0-9] to \$?|between \S+ and \$?|[\^_]\{?-?|\}\{"
+    r"|\\(?:sqrt|frac|pm|pi ?/|log|ln|sin|cos|tan) ?[{(]?)$"
 )
-_INTEGER = re.compile(_SIGN + r"(?P<digits>[0-9]+)")
-# The last number of these is not their value: a fraction, a power, a time, and numbers as other locales write them.
-_ENDS_IN_A_PART = re.compile(
-    r"(?:[0-9][/^:]|[0-9]\}\{|\^\{?-?|[0-9][eE][-+]?|[0-9],(?![0-9]{3}(?![0-9]))|[0-9]\.[0-9]+[.,]"
-    r"|[0-9][ \xa0\u2009\u202f'\u2019](?=[0-9]{3}(?![0-9])))[0-9]+(?:\.[0-9]+)?[^0-9]*$"
-)
-_ENDS_IN_LATEX = re.compile(r"(?:\\(?:sqrt|[dt]?frac)\s*\{?[0-9]+|[0-9]\s*(?:\\pi|\u03c0))[^0-9]*$")
-_UNIT = re.compile(r"[a-z]{3,}(?: [a-z]{3,})?|[ckm]m|[km]g|ft")
-_CHANGES_THE_VALUE = re.compile(
-    r"illion|hundred|thousand|dozen|squared|cubed|factorial|halves|thirds|quarters|ths\b(?<!months)"
-)
-_SPREADSHEET_ERRORS = frozenset(("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"))
+_AFTER_A_PART = re.compile(r" ?(?:\\pi|\\sqrt|\^)|[kKM]\b| (?:squared|cubed|factorial|or (?:more|less|fewer))\b")
+_BEFORE_A_UNITS_EXPONENT = re.compile(r"(?:[a-z]{2}|[0-9 {/][ms])\}?\^\{?")
+_PUNCTUATION = re.compile(r"[\s.,;|&()\[\]]*(?:and )?")
+_LIST_SEPARATOR = re.compile(r"[ ,;|&()\[\]]*(?:and )?")
+_DECLARATION = re.compile(r"(?:answer(?: is)?|####|\bA(?=:))[\s:>]*$", re.IGNORECASE)
 
 
-def last_number(text: str, pattern: re.Pattern[str] = _NUMBER) -> Decimal | None:
-    matches = list(pattern.finditer(text.replace("{,}", ",")))
-    if not matches:
-        return None
-    return Decimal(("-" if matches[-1]["sign"] else "") + matches[-1]["digits"].replace(",", ""))
+def _numbers(text: str) -> list[re.Match[str]]:
+    exponents = {match.end() for match in _BEFORE_A_UNITS_EXPONENT.finditer(text)}
+    return [match for match in NUMBER.finditer(text) if match.start() not in exponents]
 
 
-def plain_number(text: str) -> Decimal | None:
-    """The exact value of a text that is nothing but a number."""
-    if text.isascii() and text.isdigit():
-        return Decimal(text)
-    if _NUMBER.fullmatch(text.strip()):
-        return last_number(text)
-    try:
-        number = Decimal(text)
-    except InvalidOperation:
-        return None
-    return number if number.is_finite() and "_" not in text else None
+def _before(match: re.Match[str]) -> str:
+    return match.string[max(0, match.start() - _CONTEXT_CHARACTERS) : match.start()]
 
 
-def without_unit(text: str) -> str:
-    """The 42 of `42 dollars`. Any other text stays as it is, such as `2 million` or `2 x`."""
-    number, _, unit = text.partition(" ")
-    is_unit = _UNIT.fullmatch(unit) and not _CHANGES_THE_VALUE.search(unit)
-    return number if is_unit and plain_number(number) is not None else text
+def _after(match: re.Match[str]) -> str:
+    return match.string[match.end() : match.end() + _CONTEXT_CHARACTERS]
 
 
-def label_text(label: Any) -> str:
-    """The answer that a label holds: all of it, or what follows the `####` of a worked solution."""
-    if label is None:
-        raise ValueError("it has no label. Name the column with --label-key.")
-    if isinstance(label, bool) or not isinstance(label, (str, int, float)) or label != label:
-        raise ValueError(f"the label {label!r:.80} is neither a text nor a number.")
-    if not (text := str(label).rpartition("####")[2].strip()):
-        raise ValueError("the label is empty.")
-    if text in _SPREADSHEET_ERRORS:
-        raise ValueError(f"the label {text} is a spreadsheet's error.")
-    return text
+def _value(match: re.Match[str]) -> Quantity | None:
+    is_part = _BEFORE_A_PART.search(_before(match)) or _AFTER_A_PART.match(_after(match))
+    return None if is_part else quantity_at(match)
 
 
-def label_number(label: Any) -> Decimal:
+def _between(earlier: re.Match[str], later: re.Match[str]) -> str:
+    return without_commands(earlier.string[earlier.end() : later.start()])
+
+
+def _ends_a_list(numbers: list[re.Match[str]]) -> bool:
+    return len(numbers) == 3 and all(_PUNCTUATION.fullmatch(_between(*pair)) for pair in pairwise(numbers))
+
+
+def _offered_together(earlier: re.Match[str], later: re.Match[str]) -> bool:
+    between = _between(earlier, later)
+    if word := re.match(r" ([^\W\d]+)", without_commands(_after(later))):
+        # "5 pens or 6 pens" offers two, but "2 hours or 120 minutes" and "On day 3, 42 remain" do not.
+        rest = between.removeprefix(f" {word[1]}")
+        return is_only_an_alternative(rest) or between == " and " or (rest != between and rest.strip() in (",", ";"))
+    if _DECLARATION.search(_before(earlier)) and _DECLARATION.search(between):
+        return not re.search(r"\w", re.sub(r"(?i)\b(?:the|final|answer|is|A)\b", "", between))
+    is_alone_on_its_line = _before(earlier)[-1:] in ("", "\n") and between.isspace()
+    return is_alone_on_its_line or bool(_LIST_SEPARATOR.fullmatch(between)) or is_only_an_alternative(between)
+
+
+def final_numbers(text: str) -> Iterator[Quantity | None]:
+    """Yield the last number, and then those offered along with it. None stands for what is no number by itself."""
+    numbers = _numbers(tidy(text))
+    if not numbers:
+        yield None
+        return
+    yield _value(numbers[-1])
+    for index in reversed(range(1, len(numbers))):
+        if not (
+            _offered_together(*numbers[index - 1 : index + 1]) or _ends_a_list(numbers[max(0, index - 2) : index + 1])
+        ):
+            break
+        yield quantity_at(numbers[index - 1])
+    if (boxed := boxes(text)) and not NUMBER.search(text, boxed[-1].end):
+        yield from filter(None, (quantity(tidy(answer)) for answer in boxed_answers(text)))
+
+
+def label_number(label: Any) -> Quantity:
+    """Return a label's number, which may also end a worked solution."""
     text = label_text(label)
-    if (number := plain_number(text)) is not None:
+    if number := quantity(tidy(text)):
         return number
-    if (number := last_number(text)) is None or _ENDS_IN_A_PART.search(text) or _ENDS_IN_LATEX.search(text):
+    numbers = final_numbers(text)
+    if not (number := next(numbers)) or not all(other and other.equals(number) for other in numbers):
         raise ValueError(
             f"the label {text[-80:]!r} does not end in a plain number such as 1234.5. "
             "For expressions, use --rm-type math."
@@ -79,14 +96,14 @@ def label_number(label: Any) -> Decimal:
 
 class LastNumber:
     def check_prompt(self, prompt: Prompt) -> None:
-        label_number(prompt.label)
+        if type(prompt.label) is not int:
+            label_number(prompt.label)
 
     def __call__(self, episode: Episode) -> float:
-        return float(last_number(episode.answer) == label_number(episode.label))
+        label = label_number(episode.label)
+        return float(all(number and number.equals(label) for number in final_numbers(episode.answer)))
 
 
 class FinalInteger(LastNumber):
     def __call__(self, episode: Episode) -> float:
-        return float(
-            episode.status == "completed" and last_number(episode.answer, _INTEGER) == label_number(episode.label)
-        )
+        return super().__call__(episode) if episode.status == "completed" else 0.0
