@@ -1,15 +1,14 @@
 """The reward `reward_model`: a Hugging Face model that classifies a sequence into one number."""
 
 import asyncio
+import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from loguru import logger
-
-from miles_core import Episode, InputError, RunContext, loading_model, setting
+from miles_core import Episode, InputError, NoVerdict, Prompt, RunContext, loading_model, setting
 from miles_core.builtin.data.nested import Chat, plain_text
-from miles_core.builtin.data.prompts import ORIGINAL
 
 
 @dataclass(frozen=True)
@@ -51,33 +50,70 @@ class RewardModel:
                 f"--reward-model {path} has {model.config.num_labels} outputs, not one. "
                 "Say which is the reward in a function of your own (--custom-rm-path)."
             )
-        self._model, self._tokenizer.truncation_side = model.to(device).eval(), "left"
+        self._model = model.to(device).eval()
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._limit = min(positions or 1 << 30, self._tokenizer.model_max_length)
-        self._has_cut = False
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._thread = ThreadPoolExecutor(1, "reward-model")
 
+    def check_prompt(self, prompt: Prompt) -> None:
+        # A token holds at least a byte, so most rows need no tokenising.
+        if len(plain_text(prompt.messages or prompt.text).encode()) > self._limit // 2:
+            self._question(prompt)
+
     async def __call__(self, episode: Episode) -> float:
-        prompt = episode.prompt.metadata.get(ORIGINAL, {}).get("prompt", episode.prompt.text)
-        return await asyncio.wrap_future(self._thread.submit(self._score, prompt, episode.answer))
+        return await asyncio.wrap_future(self._thread.submit(self._score, episode.prompt, episode.answer))
 
-    def _score(self, prompt: str | Chat, answer: str) -> float:
-        import torch
+    def _score(self, prompt: Prompt, answer: str) -> float:
+        # An answer that spells a special token could otherwise forge turns of the chat.
+        answer = self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", answer)
+        try:
+            return min(map(self._forward, self._windows(self._question(prompt), answer)))
+        except Exception:
+            # The answer is at fault only if the model works without it.
+            try:
+                self._forward(self._encode(self._question(prompt), "."))
+            except Exception as error:
+                raise NoVerdict(f"the reward model fails whatever the answer: {error}") from error
+            raise
 
+    def _question(self, prompt: Prompt) -> str | Chat:
+        """Return what is read with every answer. It never depends on the answer, which so can push nothing out."""
+        question, most = prompt.messages or prompt.text, self._limit - self._limit // 8
+        while (length := self._encode(question, "")["input_ids"].shape[1]) > most:
+            turns = [] if isinstance(question, str) else [i for i, m in enumerate(question) if m["role"] == "user"]
+            if isinstance(question, str) or len(turns) < 3:
+                raise ValueError(
+                    f"its prompt takes {length} tokens, and the reward model has room for {most} beside an answer. "
+                    "Leave such rows out with --rollout-max-prompt-len, or take a model with a longer context."
+                )
+            question = question[: turns[1]] + question[turns[2] :]
+        return question
+
+    def _windows(self, question: str | Chat, answer: str) -> Iterator[Any]:
+        """Yield the question with the answer, or with each part of an answer that is too long."""
+        if (inputs := self._encode(question, answer))["input_ids"].shape[1] <= self._limit:
+            yield inputs
+        else:
+            yield from self._windows(question, answer[: len(answer) // 2])
+            yield from self._windows(question, answer[len(answer) // 2 :])
+
+    def _encode(self, question: str | Chat, answer: str) -> Any:
         tokenizer, is_chat = self._tokenizer, bool(self._tokenizer.chat_template)
         if is_chat:
-            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            chat = [{"role": "user", "content": question}] if isinstance(question, str) else question
             texts = [tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": answer}], tokenize=False)]
         else:
             # An encoder takes the two as a pair.
-            texts = [plain_text(prompt), answer] if tokenizer.sep_token else [plain_text(prompt) + answer]
-        batches = [[text] for text in texts]
-        inputs = tokenizer(
-            *batches, add_special_tokens=not is_chat, truncation=True, max_length=self._limit, return_tensors="pt"
+            texts = [plain_text(question), answer] if tokenizer.sep_token else [plain_text(question) + answer]
+        return tokenizer(
+            *[[text] for text in texts], add_special_tokens=not is_chat, return_tensors="pt", verbose=False
         )
-        if inputs["input_ids"].shape[1] == self._limit and not self._has_cut:
-            self._has_cut = True
-            logger.warning("The reward model reads {} tokens. Of a longer episode, it misses the start.", self._limit)
+
+    def _forward(self, inputs: Any) -> float:
+        import torch
+
         with torch.inference_mode():
             return float(self._model(**inputs.to(self._model.device)).logits[0, 0])
 
