@@ -209,10 +209,6 @@ def miles_check_config(config: Config) -> None:
         and not replays
     ):
         raise InputError("There are no prompts. Give --prompt-data.")
-    plays = not replays and (chosen.get("schedule") != ("demonstrations",) or chosen["evaluator"])
-    # Another episode may bring its own reward.
-    if chosen.get("reward") == () and chosen.get("episode", ("single_turn",)) == ("single_turn",) and plays:
-        raise InputError("No reward is chosen. Give --rm-type, --custom-rm-path or a reward plugin.")
     if chosen.get("schedule") == ("partial",) and config.weights.interval > 1:
         raise InputError("--partial-rollout publishes after every step. Leave out --update-weights-interval.")
     if chosen.get("schedule") in (("sync",), ("partial",)):

@@ -1,14 +1,14 @@
 """The rewards that --rm-type names."""
 
 from miles_core import Config, InputError, Provider
-from miles_core.builtin.rewards import coin, math, numbers
+from miles_core.builtin.rewards import by_row, coin, math, numbers
 from miles_core.builtin.rewards.choice import MultipleChoice
 from miles_core.builtin.rewards.entries import EntrySettings
 from miles_core.builtin.rewards.overlap import WordOverlap
 from miles_core.builtin.rewards.remote import RemoteReward, RemoteSettings
 from miles_core.builtin.rewards.reward_model import RewardModel, RewardModelSettings
 
-PROVIDERS = [
+_GRADERS = [
     Provider("math", math.MathReward, settings=math.MathSettings, help="1 if the last \\boxed{} equals the label."),
     Provider(
         "deepscaler", math.AfterThinking, settings=math.MathSettings, help="The same, after the model's thinking."
@@ -24,7 +24,7 @@ PROVIDERS = [
     Provider(
         "final_integer",
         lambda *_: numbers.FinalInteger(),
-        help="1 if the response ends by itself and its last integer is the label.",
+        help="1 if the response ends by itself and its last number is the label.",
     ),
     Provider("f1", lambda *_: WordOverlap(), help="The F1 of the answer's words against the label's."),
     Provider("gpqa", lambda *_: MultipleChoice(), help="1 if the chosen letter is the right one."),
@@ -44,6 +44,9 @@ PROVIDERS = [
         help="The score of the Hugging Face model --reward-model.",
     ),
     Provider.of(coin.deterministic_random, default=False),
+]
+PROVIDERS = [
+    *by_row.providers(_GRADERS),
     Provider("none", lambda *_: lambda episode: 0.0, help="Always 0, for distillation alone."),
 ]
 
@@ -52,6 +55,6 @@ def check(config: Config) -> None:
     chosen = config.providers.get("reward", ())
     if "remote_rm" in chosen:
         config.section(RemoteSettings).check()
-    key_is_for_dapo = "dapo" in chosen and not {"custom_rm", "remote_rm"} & set(chosen)
+    key_is_for_dapo = {"dapo", by_row.NAME} & set(chosen) and not {"custom_rm", "remote_rm"} & set(chosen)
     if key_is_for_dapo and (key := config.section(EntrySettings).key) not in (None, "score", "acc"):
         raise InputError(f"--reward-key of dapo must be score or acc, but is {key!r}.")
