@@ -3,14 +3,17 @@
 import json
 import os
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from runs import episode_of, read_rows, write_rows
 
+import miles_core
 from miles_core import InputError, testing
 from miles_core.builtin.rewards import remote
 from miles_core.builtin.rewards.choice import MultipleChoice
@@ -121,7 +124,7 @@ CHOICES = {"choices": ["carbon", "carbon dioxide", "12", "C. elegans"]}
         ("Answer: C\n" + "Option D fails. " * 40, "C"),
         (r"So $\boxed{\text{(D)}}$ it is", "D"),
         (r"The answer is \(\boxed{A}\) for sure", "A"),
-        (r"The answer is \boxed{A} or \boxed{B}", "B"),
+        (r"The answer is \boxed{A} or \boxed{B}", None),
         ("<think>Answer: A</think><answer>B</answer>", "B"),
         ("Option C is correct.", "C"),
         ("Answer: A or B", None),
@@ -142,6 +145,13 @@ CHOICES = {"choices": ["carbon", "carbon dioxide", "12", "C. elegans"]}
         ("The answer is A or B depending on it.", None),
         ("It is carbon dioxide or carbon.", None),
         ("About 120.", None),
+        ("Answer: 12.0", "C"),
+        ("Answer: a or b", None),
+        ("Answer: A. Or maybe B", None),
+        ("A or B is correct", None),
+        ("Answer: A) carbon or B) carbon dioxide", None),
+        ("The answer is B.\n\nA) carbon is wrong.", "B"),
+        ("Answer: B. Also A is a solid", "B"),
         ("", None),
     ],
 )
@@ -250,15 +260,61 @@ def classifier(folder, labels=1, template=True, model_type="llama"):
 
 def test_a_reward_model_reads_the_conversation_in_its_own_template(scored, train, tmp_path):
     score = classifier("judge")
-    rows = [{"prompt": CHAT, "response": "4"}, {"prompt": "Hi", "response": "x" * 99}]
-    assert scored(rows, "--reward-model", "judge") == [
-        score(byte_ids("system=Be brief.;user=2 + 2?;assistant=4;")),
-        score(byte_ids("x" * 63 + ";")),
-    ]
+    rows = [{"prompt": CHAT, "response": "4"}]
+    assert scored(rows, "--reward-model", "judge") == [score(byte_ids("system=Be brief.;user=2 + 2?;assistant=4;"))]
     data = {"data.path": write_rows(tmp_path / "chat.jsonl", [{"prompt": "Hi"}]), "data.apply_chat_template": True}
     for sample in train(data | {"reward_model.path": "judge", "train.steps": 1}).samples:
         assert sample["reward"] == score(make_tokenizer().encode(f"user=Hi;assistant={sample['response']};")[1:])
     keeps_the_contract({"reward_model.path": "judge"})
+
+
+def test_a_reward_model_reads_the_question_with_every_part_of_a_long_answer(scored):
+    score = classifier("judge")
+    halves = ["x" * 40, "abcde" * 8]
+    rows = [
+        {"prompt": question, "response": "".join(parts)}
+        for question in ("Hi", "Ho")
+        for parts in (halves, halves[::-1])
+    ]
+    worst = [
+        min(score(byte_ids(f"user={row['prompt']};assistant={half};")).expected for half in halves) for row in rows
+    ]
+    assert worst[0] != pytest.approx(worst[2], abs=1e-3)
+    assert scored(rows, "--reward-model", "judge") == pytest.approx(worst, abs=1e-5)
+
+
+def test_a_reward_model_drops_only_the_middle_of_a_long_chat_and_refuses_a_long_question(scored, miles, tmp_path):
+    score = classifier("judge")
+    turns = [("user", "Q"), ("assistant", "a"), ("user", "x" * 30), ("assistant", "b"), ("user", "R")]
+    rows = [{"prompt": [{"role": role, "content": text} for role, text in turns], "response": "4"}]
+    assert scored(rows, "--reward-model", "judge") == [score(byte_ids("user=Q;assistant=a;user=R;assistant=4;"))]
+    write_rows(tmp_path / "long.jsonl", [{"prompt": "x" * 60, "response": "4"}])
+    result = miles("score", "long.jsonl", "--reward-model", "judge")
+    assert (result.status, "line 1" in result.err, "takes 77 tokens" in result.err) == (2, True, True), result.err
+
+
+def test_a_reward_model_reads_the_messages_of_any_source_and_no_special_token_of_an_answer():
+    score, end = classifier("judge"), make_tokenizer().eos_token
+    prompt = replace(make_prompt("As the policy's template has it"), messages=CHAT[1:])
+    for answer, read in (("4", "4"), (end, f"{end[0]} {end[1:]}")):
+        reward = testing.score(make_episode(answer, prompt=prompt), [], {"reward_model.path": "judge"})
+        assert reward == score(byte_ids(f"user=2 + 2?;assistant={read};"))
+
+
+@pytest.mark.parametrize(("fits", "rewards"), [(0, [None, None]), (30, [0.5, 0])])
+def test_a_reward_model_that_fails_gives_no_verdict_unless_the_answer_made_it(
+    miles, tmp_path, monkeypatch, fits, rewards
+):
+    def forward(self, input_ids, **inputs):
+        if input_ids.shape[1] > fits:
+            raise torch.OutOfMemoryError
+        return SimpleNamespace(logits=torch.tensor([[0.5]]))
+
+    classifier("judge")
+    monkeypatch.setattr(transformers.LlamaForSequenceClassification, "forward", forward)
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi", "response": "x" * length} for length in (1, 30)])
+    result = miles("score", "rows.jsonl", "--reward-model", "judge")
+    assert [json.loads(line)["reward"] for line in result.out.splitlines()] == rewards
 
 
 def test_a_reward_model_without_a_template_reads_the_plain_text(scored):
@@ -350,6 +406,59 @@ def test_the_rewards_that_trl_ships_run_unchanged(scored):
     rows = [{"prompt": CHAT, "response": reply, "solution": r"$\frac{1}{2}$"} for reply in replies]
     functions = ["trl.rewards.accuracy_reward", "trl.rewards.think_format_reward"]
     assert scored(rows, "--trl-reward-funcs", *functions, "--trl-reward-weights", 1, 0.25) == [1.25, 1, 0.25]
+
+
+MIXED = [
+    {"response": r"\boxed{\frac12} of 8", "label": "0.5", "metadata": {"rm_type": "math"}},
+    {"response": "Answer: B", "label": "B", "rm_type": "gpqa"},
+    {"response": "red blue", "label": "red", "metadata": {"rm_type": " f1 "}},
+    {"response": "It is 7", "label": 7, "metadata": {"rm_type": "dapo"}},
+]
+UNTYPED = {"response": "It is 7", "label": 7, "metadata": {"rm_type": None}}
+
+
+def test_a_rows_rm_type_goes_before_the_flag_and_a_function_before_both(scored, tmp_path):
+    assert scored(MIXED) == pytest.approx([1, 1, 2 / 3, -1])
+    assert scored([*MIXED, UNTYPED], "--rm-type", "gsm8k") == pytest.approx([1, 1, 2 / 3, -1, 1])
+    assert scored(MIXED[3:], "--reward-key", "acc") == [0]
+    (tmp_path / "mine.py").write_text("def reward(args, sample): return 5")
+    assert (
+        scored([*MIXED, {"response": "", "label": 1, "rm_type": "mine"}], "--custom-rm-path", "mine.reward") == [5] * 5
+    )
+    summed = ["--custom-rm-path", "mine.reward", "--reward-terms", "gsm8k", 2, "custom_rm", 1]
+    assert scored([MIXED[3], UNTYPED], *summed) == [3, 7]
+
+
+@pytest.mark.parametrize("flag", [None, "deterministic_random"])
+def test_a_rows_rm_type_grades_training_and_evaluation(train, tmp_path, flag):
+    rows = [{"prompt": "?", "label": "#", "rm_type": name} for name in ("dapo", "math")]
+    data = {"data.path": write_rows(tmp_path / "rows.jsonl", rows), "reward.type": flag, "train.steps": 1}
+    run = train(data | {"eval_sets.paths": {"hard": str(write_rows(tmp_path / "hard.jsonl", rows[:1]))}})
+    assert {(sample["row"], sample["reward"]) for sample in run.samples} == {(0, -1), (1, 0)}
+    assert run.steps[0][f"rollout/reward/{flag or 'by_row'}/dapo"] == -1
+    assert {row["eval/hard"] for row in read_rows(run.folder / "metrics.jsonl") if "eval/hard" in row} == {-1}
+
+
+@pytest.mark.parametrize(
+    ("rm_type", "flags", "problem"),
+    [
+        ("ifbench", "--rm-type f1", "its rm_type 'ifbench' is none of math,"),
+        ("remote_rm", "--rm-type f1", "needs remote_rm.url"),
+        ("reward_model", "", "needs reward_model.path"),
+        ("gsm8k", "--rm-type f1", "for its rm_type gsm8k, the label 'red' does not end in a plain number"),
+        (None, "", "it has no rm_type. No reward is chosen. Give --rm-type"),
+        ("gpqa", "--reward-terms f1 1 math 1", "could replace any of f1, math"),
+    ],
+)
+def test_a_row_whose_rm_type_cannot_grade_it_is_refused_before_any_is_graded(miles, tmp_path, rm_type, flags, problem):
+    first = {"response": "red", "label": "red", "rm_type": None if flags else "f1"}
+    result = miles("score", write_rows(tmp_path / "rows", [first, first | {"rm_type": rm_type}]), *flags.split())
+    assert (result.status, result.out, "line 2" in result.err, problem in result.err) == (2, "", True, True), result.err
+
+
+def test_a_label_that_no_one_checked_is_no_wrong_answer():
+    with pytest.raises(miles_core.NoVerdict, match="the label 'many'"):
+        testing.score(make_episode("3", prompt=make_prompt(label="many")), [], {"reward.type": "gsm8k"})
 
 
 def test_miles_score_takes_a_table_and_sums_up(miles, tmp_path):
