@@ -104,14 +104,12 @@ def test_a_bad_resume(refused, finished_run, words, named):
         ("train", "--hf-checkpoint"),
         ("train --hf-checkpoint m", "--num-rollout"),
         ("train --hf-checkpoint m --num-rollout 1", "--prompt-data"),
-        ("train --hf-checkpoint m --num-rollout 1 --prompt-data p", "--rm-type"),
         ("train --load missing", "missing"),
         ("train quickstart --load missing", "missing does not exist"),
         ("train quickstart --load missing --save new", "missing holds no checkpoint"),
         ("train quickstart --save /dev/null/run", "/dev/null/run"),
         ("eval quickstart --lr 1", "nothing in this run reads it"),
         ("score", "FILE"),
-        ("score rows.jsonl", "--rm-type"),
     ],
 )
 def test_a_bad_command(refused, tmp_path, words, named):

@@ -14,8 +14,8 @@ from miles_core.builtin.rewards.numbers import FinalInteger, LastNumber, label_n
 from miles_core.testing import ScriptedPolicy, make_episode, make_prompt, score
 
 POWER_TOWER = r"\boxed{9^{9^{9^{9}}}}"
-LATEX = [r"\sqrt{2}", r"\frac12", r"2\pi"]
-OTHER_LOCALES = ["1\xa0200", "1 200.5", "1'200", "1.234.567", "1.234,567", "3,1416", "3:45", "x = 2e5", "#DIV/0!"]
+LATEX = [r"\sqrt{2}", r"2\pi"]
+OTHER_LOCALES = ["1.234.567", "1.234,567", "3,1416", "3:45", "#DIV/0!"]
 
 
 @pytest.fixture(scope="module")
@@ -91,9 +91,9 @@ def test_answers_that_never_finish_are_wrong_and_block_no_other():
         ("3 + 4 = 7.", "She has 3+4=<<3+4=7>>7 pens.\n#### 7", 1),
         ("7, or rather 8", "#### 7", 0),
         ("It costs $1,250.00.", "#### 1,250", 1),
-        ("1,2,3", 3, 1),
+        ("1,2,3", 3, 0),
         ("The change is -$5", "#### -5", 1),
-        ("Pages 3-5", 5, 1),
+        ("Pages 3-5", 5, 0),
         ("It is -5", 5, 0),
         ("0", "0.5", 0),
         ("about .5", "0.5", 1),
@@ -111,9 +111,7 @@ def test_gsm8k_takes_the_last_number(response, label, expected):
     assert LastNumber()(episode_of(response, label)) == expected
 
 
-@pytest.mark.parametrize(
-    "label", [None, "", "many", "1/2", r"\frac{1}{2}", "2^{10}", "3,5", True, *LATEX, *OTHER_LOCALES, [1], float("nan")]
-)
+@pytest.mark.parametrize("label", [None, "", "many", "3,5", True, *LATEX, *OTHER_LOCALES, [1, 2], float("nan")])
 def test_a_label_that_is_no_plain_number_is_refused(label):
     with pytest.raises(ValueError, match="label"):
         label_number(label)

@@ -74,7 +74,7 @@ class Rewards:
         for index, episode in enumerate(episodes):
             if isinstance(results, BaseException):
                 self.note_error(part.label, group, episode, results)
-            else:
+            elif results[index] is not NotImplemented:
                 _add_term(group, episode, part.name, part.label, results[index])
 
     async def _call(self, part: Part[Any], episodes: list[Episode]) -> list[Any] | BaseException:

@@ -129,7 +129,7 @@ class AgentEpisodes:
                 if not session.done:
                     await self._actions.finish(session)
             self._verdicts.give(episode, session, has_missed_turns=endpoint.cap in ("tokens", "context"))
-        elif endpoint.cap and (error is not None or not self._verdicts.has_other_rewards):
+        elif endpoint.cap and (error is not None or not self._verdicts.has_other_rewards(episode)):
             self._verdicts.forfeit(episode, None, f"the agent gave no reward after the cap {endpoint.cap}")
 
     def step_metrics(self) -> dict[str, float]:

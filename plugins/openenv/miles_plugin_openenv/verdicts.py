@@ -12,7 +12,11 @@ from miles_plugin_openenv.settings import EnvironmentSettings
 class Verdicts:
     def __init__(self, config: Config) -> None:
         self._settings = config.section(EnvironmentSettings)
-        self.has_other_rewards = bool(config.providers.get("reward"))
+        self._has_chosen_rewards = bool(set(config.providers.get("reward", ())) - {"by_row"})
+
+    def has_other_rewards(self, episode: Episode) -> bool:
+        """The default reward, `by_row`, grades only the rows that name a grader."""
+        return self._has_chosen_rewards or bool(episode.prompt.metadata.get("rm_type"))
 
     def give(self, episode: Episode, session: Session, has_missed_turns: bool = False) -> None:
         """Score the episode by its environment. An error that is the verdict is raised, for the core to show."""
@@ -21,7 +25,7 @@ class Verdicts:
         if session.fault is not None:
             raise session.fault
         earned = self._earned(session)
-        if self.has_other_rewards:
+        if self.has_other_rewards(episode):
             episode.reward = self._settings.forfeit_reward if earned is None and not session.done else earned
         elif earned is None and session.done:
             raise ActionFailed("the environment finished without any reward, and no reward is chosen (--rm-type)")
