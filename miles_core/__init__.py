@@ -8,6 +8,7 @@ from miles_core.evaluation.dispatch import EvalPoint, EvalResult, EvalSkip, Eval
 from miles_core.hookspecs import hookimpl
 from miles_core.plugins.importing import load_function
 from miles_core.plugins.provider import Command, Provider, Slot
+from miles_core.rollout.context_length import position_limit
 from miles_core.rollout.episodes import Episode, Group, Prompt, Refusal, Sampling, Segment, derive_seed
 from miles_core.rollout.model import ModelInfo, loading_model
 from miles_core.rollout.policy import Policy, Turn
@@ -116,6 +117,7 @@ __all__ = [
     "is_outage",
     "load_function",
     "loading_model",
+    "position_limit",
     "setting",
     "train",
 ]

@@ -265,6 +265,13 @@ def test_a_reward_model_reads_the_messages_of_any_source_and_no_special_token_of
         assert reward == score(byte_ids(f"user=2 + 2?;assistant={read};"))
 
 
+def test_a_reward_model_reads_a_continued_turn_as_one():
+    score = classifier("judge")
+    prompt = replace(make_prompt(), messages=[*CHAT[1:], {"role": "assistant", "content": "It is "}])
+    reward = testing.score(make_episode("4", prompt=prompt), [], {"reward_model.path": "judge"})
+    assert reward == score(byte_ids("user=2 + 2?;assistant=It is 4;"))
+
+
 @pytest.mark.parametrize(("fits", "rewards"), [(0, [None, None]), (30, [0.5, 0])])
 def test_a_reward_model_that_fails_gives_no_verdict_unless_the_answer_made_it(
     miles, tmp_path, monkeypatch, fits, rewards

@@ -26,7 +26,7 @@ class ModelSettings:
     """The model to train."""
 
     path: str | None = setting(
-        None, "A Hugging Face model: a folder or a hub name.", flag="--hf-checkpoint", kind="input_path"
+        None, "A Hugging Face model or LoRA adapter: a folder or a hub name.", flag="--hf-checkpoint", kind="input_path"
     )
     dtype: str = setting(
         "auto",

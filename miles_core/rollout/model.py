@@ -16,6 +16,8 @@ from miles_core.errors import InputError, describe
 from miles_core.rollout.context_length import position_limit
 
 _NO_LIMIT = 1 << 30
+# How a template's own opening of a reply begins the thinking, or skips it.
+_OWN_THINKING = re.compile(r"(<think>\s*|(<think>\s*)?</think>\s*)\Z")
 _READING_THE_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
 
 
@@ -104,6 +106,11 @@ class ModelInfo:
         """The text of a conversation, ready for the assistant's turn."""
         if not self.tokenizer.chat_template:
             raise InputError(f"The model {self.path} has no chat template, so it takes only plain text prompts.")
+        begun = messages[-1].get("content") if len(messages) > 1 else None
+        if template_arguments.get("continue_final_message") in (True, "content") and str(begun).startswith("<think>"):
+            # Templates for reasoning would put an empty, closed block of thinking before it, or drop it.
+            opening = {"continue_final_message": False, "add_generation_prompt": True}
+            return _OWN_THINKING.sub("", self.render_chat(messages[:-1], **template_arguments | opening)) + str(begun)
         # Written into the template, as transformers passes no function to it.
         template = _READING_THE_CLOCK.sub(
             lambda call: json.dumps(self.started.strftime(call["format"])),

@@ -38,6 +38,8 @@ class Schedule(Protocol):
 class Reward(Protocol):
     """Scores an episode. None or an outage (see `is_outage`) means no verdict; any other exception, a wrong answer.
 
+    `NotImplemented` adds no term, and leaves the episode to the other rewards or to its own.
+
     It may have `check_prompt(prompt)`, which raises ValueError for a row that it could never score.
     """
 

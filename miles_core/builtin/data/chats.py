@@ -1,26 +1,11 @@
-"""From a chat to its text, in the form that the model's template takes."""
+"""Giving a chat's tool calls the form that the model's template takes."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from miles_core import ModelInfo
 from miles_core.builtin.data.nested import Chat
-
-# How a template's own opening of a reply begins the thinking, or skips it.
-_OWN_THINKING = re.compile(r"(<think>\s*|(<think>\s*)?</think>\s*)\Z")
-
-
-def render_prompt(chat: Chat, arguments: dict[str, Any], model: ModelInfo) -> str:
-    """The text from which the model goes on."""
-    begun = chat[-1].get("content") or ""
-    if arguments.get("continue_final_message") in (True, "content") and chat[:-1] and begun.startswith("<think>"):
-        # Templates for reasoning would put an empty, closed block of thinking before it, or drop it.
-        opening = {"continue_final_message": False, "add_generation_prompt": True}
-        return _OWN_THINKING.sub("", model.render_chat(chat[:-1], **arguments | opening)) + begun
-    return model.render_chat(chat, **arguments)
 
 
 def with_calls_fitted(chat: Chat, render: Callable[[Chat], str]) -> Chat:

@@ -6,7 +6,7 @@ from typing import Any
 from loguru import logger
 
 from miles_core import InputError, MilesError, ModelInfo, Prompt, RunContext
-from miles_core.builtin.data.chats import render_prompt, with_calls_fitted
+from miles_core.builtin.data.chats import with_calls_fitted
 from miles_core.builtin.data.columns import Columns, Example
 from miles_core.builtin.data.nested import Chat, plain_text
 from miles_core.builtin.data.rows import read_rows
@@ -14,7 +14,6 @@ from miles_core.builtin.data.settings import DataSettings
 
 ORIGINAL = "original_row"
 """The metadata that holds the `prompt` before any template, and all `columns`, for the rewards that need them."""
-_REWARDS_OF_THE_ORIGINAL = {"trl", "reward_model"}
 # More than any token holds. Tokenising a text that is far too long would take minutes and gigabytes.
 _CHARACTERS_PER_TOKEN = 256
 
@@ -45,7 +44,7 @@ class PromptMaker:
 
     def __init__(self, settings: DataSettings, context: RunContext, convert: Converter | None = None) -> None:
         self._settings, self._context, self._convert = settings, context, convert
-        self._keeps_original = not _REWARDS_OF_THE_ORIGINAL.isdisjoint(context.config.providers.get("reward", ()))
+        self._keeps_original = "trl" in context.config.providers.get("reward", ())
         # Another episode may add a turn first, and `miles data` also shows what is for fine-tuning.
         self._needs_open_turn = context.config.providers.get("episode") == ("single_turn",)
 
@@ -67,8 +66,8 @@ class PromptMaker:
             if self._convert is not None:
                 return self._convert(row, example, self._settings, model)
             if not isinstance(text := example.content, str):
-                chat = with_calls_fitted(text, lambda messages: render_prompt(messages, arguments, model))
-                text = render_prompt(chat, arguments, model)
+                chat = with_calls_fitted(text, lambda messages: model.render_chat(messages, **arguments))
+                text = model.render_chat(chat, **arguments)
             token_ids = model.encode_prompt(text)
         except InputError:
             raise

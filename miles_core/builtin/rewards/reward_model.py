@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from miles_core import Episode, InputError, NoVerdict, Prompt, RunContext, loading_model, setting
+from miles_core import Episode, InputError, NoVerdict, Prompt, RunContext, loading_model, position_limit, setting
 from miles_core.builtin.data.nested import Chat, plain_text
 
 
@@ -51,7 +51,7 @@ class RewardModel:
                 "Say which is the reward in a function of your own (--custom-rm-path)."
             )
         self._model = model.to(device).eval()
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        positions = position_limit(model.config.get_text_config())
         self._limit = min(positions or 1 << 30, self._tokenizer.model_max_length)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
@@ -103,6 +103,9 @@ class RewardModel:
         tokenizer, is_chat = self._tokenizer, bool(self._tokenizer.chat_template)
         if is_chat:
             chat = [{"role": "user", "content": question}] if isinstance(question, str) else question
+            if chat[-1]["role"] == "assistant":
+                # The answer goes on with a turn that the prompt began.
+                chat, answer = chat[:-1], (chat[-1].get("content") or "") + answer
             texts = [tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": answer}], tokenize=False)]
         else:
             # An encoder takes the two as a pair.
