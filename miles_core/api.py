@@ -24,6 +24,7 @@ from miles_core.run.assembly import Assembly
 from miles_core.run.checkpoints import Checkpoint
 from miles_core.run.folder import RunFolder
 from miles_core.run.stopping import StopRequest, run_to_end
+from miles_core.run.write_errors import plain_full_disk, writing
 
 TRAIN_SLOTS = tuple(SLOTS)
 EVAL_SLOTS = ("episode", "reward", "evaluator", "engine", "trainer", "launcher", "numerics", "transport")
@@ -70,7 +71,7 @@ def run_training(plan: Plan) -> RunResult:
     began = time.perf_counter()
 
     async def main(stop: StopRequest) -> RunResult:
-        with ExitStack() as until_closed, RunFolder.claim(plan.config.run) as folder:
+        with ExitStack() as until_closed, RunFolder.claim(plan.config.run) as folder, plain_full_disk(folder.path):
             if folder.checkpoint is not None:
                 folder.checkpoint.check_settings(plan)
                 logger.info("Resuming from {}.", folder.checkpoint.folder)
@@ -88,8 +89,6 @@ def run_training(plan: Plan) -> RunResult:
                 finished = await loop.run()
             if not finished:
                 logger.warning("Stopped after step {}. To go on: miles train --load {}", loop.step, folder.path)
-                if (folder.path / "hf").exists():
-                    logger.warning("{} is from when this run last finished, not from this step.", folder.path / "hf")
         return RunResult(folder.path, loop.step, None if finished else stop.signal)
 
     return run_to_end(main)
@@ -106,7 +105,9 @@ def run_evaluation(plan: Plan) -> dict[str, float]:
             raise InputError(f"--load {load} holds no checkpoint. To evaluate a model folder, use --hf-checkpoint.")
         # A cluster's ranks see the run folder, but not this machine's temporary one.
         shared = load if plan.config.providers["launcher"] != ("local",) and os.access(load or "", os.W_OK) else None
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=shared) as scratch:
+        with writing(shared or tempfile.gettempdir()):
+            temporary = tempfile.TemporaryDirectory(prefix=".partial-", dir=shared)
+        with temporary as scratch, plain_full_disk(Path(scratch)):
             async with Assembly.built(plan, checkpoint, Path(scratch) if shared else None) as run:
                 await run.start(with_trainer=bool(checkpoint or plan.config.lora.adapter_path))
                 await run.publish_first()

@@ -1,6 +1,6 @@
 """The one training loop: collect, train, publish, save, evaluate."""
 
-from typing import Any
+from functools import partial
 
 from loguru import logger
 
@@ -9,15 +9,13 @@ from miles_core.evaluation.dispatch import EvalResult
 from miles_core.evaluation.points import SharedPoints, SnapshotPoints
 from miles_core.rollout.episodes import Group, derive_seed
 from miles_core.rollout.statistics import rollout_metrics
-from miles_core.run import atomic
 from miles_core.run.assembly import Assembly
-from miles_core.run.checkpoints import save_checkpoint
 from miles_core.run.events import EvalFinished, Event, GroupsCollected, PhaseStarted, RunStarted, StepFinished, notify
 from miles_core.run.folder import RunFolder
+from miles_core.run.keeper import Keeper
 from miles_core.run.meter import StepMeter
 from miles_core.run.seeding import seed_global_generators
 from miles_core.run.stopping import Stopped, StopRequest
-from miles_core.training.roles import model_identities
 
 
 class Loop:
@@ -25,12 +23,9 @@ class Loop:
         self._meter = StepMeter(run, began)
         self._run, self._folder, self._total_steps, self._stop = run, folder, total_steps, stop
         self._config = run.config
-        self._beginning = {**model_identities(run.config), "started": run.policy.model.started.isoformat()}
-        self.step = self._saved_step = folder.checkpoint.step if folder.checkpoint else 0
+        self.step = folder.checkpoint.step if folder.checkpoint else 0
         self._evaluated_step: int | None = None
-        # Whether it holds exactly the step of `_state`, and is not what failed.
-        self._trainer_is_sound = True
-        self._state = self._capture_state()
+        self._keeper = Keeper(run, folder, partial(self._begin, "saving"))
         points = SnapshotPoints if self._config.eval.mode == "snapshot" else SharedPoints
         self._points = points(run, folder, stop, self._report_eval)
 
@@ -41,26 +36,34 @@ class Loop:
         self._meter.note_start()
         self._points.resume(self.step)
         try:
+            return await self._run_until_stopped()
+        except Exception as error:
+            await self._keeper.rescue(error)
+            raise
+        finally:
+            await self._points.abandon()
+
+    async def _run_until_stopped(self) -> bool:
+        keeper = self._keeper
+        try:
             while True:
                 if self.step % self._config.run.save_interval == 0:
-                    await self._save()
+                    await keeper.save()
                 if self._eval_is_due():
                     await self._evaluate(last=self.step >= self._total_steps)
                 if self.step >= self._total_steps or not await self._take_step():
                     break
-            await self._save()
-            await self._export()
+            await keeper.save()
+            keeper.prune()
+            await keeper.export()
             await self._evaluate(last=True)
             await self._points.finish()
         except Stopped:
-            await self._save()
+            # The checkpoint goes first, as a scheduler's kill may be seconds away.
+            await keeper.save()
+            keeper.prune()
+            await keeper.refresh_export()
             return False
-        except MilesError:
-            if self._trainer_is_sound:
-                await self._save_after_failure()
-            raise
-        finally:
-            await self._points.abandon()
         return True
 
     async def _take_step(self) -> bool:
@@ -85,8 +88,11 @@ class Loop:
         self._begin("training", step)
         with self._meter.timing("train"):
             await run.handover.make_room_for_trainer()
-            self._trainer_is_sound = False
             metrics |= await run.controller.train(groups, self._total_steps)
+            if self._config.offload.train:
+                # It could not be asked later, when it is saved.
+                await run.controller.check_weights()
+        self._keeper.prune()
         self._begin("publishing", step)
         failure = None
         try:
@@ -105,18 +111,24 @@ class Loop:
     def _record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
         """It awaits nothing, so logs, ledger and state agree even while episodes run."""
         rollouts = self._run.rollouts
-        metrics |= {**rollouts.metrics, **self._run.parts.step_metrics(), "weights/version": self._run.policy.version}
+        # The objective is called in the trainer's ranks, whose metrics are in already.
+        metrics = {**rollouts.metrics, **self._run.parts.step_metrics(but_for="objective"), **metrics}
+        metrics["weights/version"] = self._run.policy.version
         metrics |= {f"ledger/{name}": count for name, count in rollouts.ledger.counts().items()}
-        self._folder.log_samples(step, groups)
-        self._folder.log_dropped(step, rollouts.dropped)
-        metrics |= self._meter.end_step(groups)
-        self._folder.log_metrics(step, metrics)
+
+        def with_timings() -> dict[str, float]:
+            metrics.update(self._meter.end_step(groups))
+            return metrics
+
+        failure = self._folder.log_step(step, groups, rollouts.dropped, with_timings)
         rollouts.metrics.clear()
         rollouts.dropped.clear()
         self.step = step
         with self._meter.timing("aftermath"):
             self._notify(StepFinished(step, metrics))
-            self._state, self._trainer_is_sound = self._capture_state(), True
+            self._keeper.note_step(step)
+        if failure is not None:
+            raise failure
 
     async def _collect(self, step: int) -> list[Group]:
         (schedule,) = self._run.schedules
@@ -140,6 +152,7 @@ class Loop:
         if not self._run.evaluation or self._evaluated_step == self.step:
             return
         self._begin("evaluating", self.step)
+        await self._run.controller.check_weights()
         seed_global_generators(derive_seed(self._config.run.seed, self.step, "eval"))
         if await self._points.take(self.step, last):
             self._evaluated_step = self.step
@@ -147,38 +160,6 @@ class Loop:
     def _report_eval(self, step: int, result: EvalResult) -> None:
         self._folder.log_metrics(step, result.metrics)
         self._notify(EvalFinished(step, result.metrics, result.groups))
-
-    def _capture_state(self) -> dict[str, Any]:
-        """Taken as each step ends, so that a stop can abandon the next collection and still save."""
-        ledger, providers = self._run.rollouts.ledger.state_dict(), self._run.parts.state_dict()
-        return {"step": self.step, **self._beginning, "ledger": ledger, "providers": providers}
-
-    async def _save(self) -> None:
-        if self.step != self._saved_step and self._run.controller.has_weights:
-            self._begin("saving", self.step)
-            self._folder.sync()
-            self._trainer_is_sound = False
-            controller = self._run.controller
-            controller.restarts_from(
-                await save_checkpoint(self._folder.path, self._state, self._run.plan, controller.save)
-            )
-            self._saved_step, self._trainer_is_sound = self.step, True
-
-    async def _save_after_failure(self) -> None:
-        """A failure on the rollout side need not cost the steps before it."""
-        try:
-            await self._save()
-        except MilesError as error:
-            logger.warning("{}", error)
-        if self._saved_step:
-            logger.info("Step {} is saved. To go on: miles train --load {}", self._saved_step, self._folder.path)
-
-    async def _export(self) -> None:
-        if self._run.controller.has_weights:
-            self._begin("saving", self.step)
-            with atomic.writing_folder(self._folder.path / "hf") as folder:
-                await self._run.export_all(folder)
-            logger.info("The model is in {}.", self._folder.path / "hf")
 
     def _begin(self, phase: str, step: int) -> None:
         self._notify(PhaseStarted(step, phase))

@@ -9,9 +9,10 @@ from runs import Run, as_words, contents, plugin, plugin_with, write_rows
 from safetensors.torch import load_file
 from tiny_models import make_model
 
-from miles_core import InputError, MilesError, Provider, TokenLoss
+from miles_core import InputError, MilesError, Provider
 from miles_core.builtin.torch_backend import optimizer
 from miles_core.run import atomic
+from miles_core.run.checkpoints import FORMAT_VERSION
 from miles_core.run.folder import RunFolder
 
 EVERY_STEP = {"run.save_interval": 1, "run.keep_checkpoints": 99}
@@ -132,7 +133,7 @@ def test_a_failed_prune_only_warns(train, monkeypatch, logs):
 def test_checkpoints_hold_only_json_and_safetensors(train):
     files = contents(train().folder / "checkpoints")
     assert {name.rpartition(".")[2] for name in files} == {"json", "safetensors"}
-    assert json.loads(files["step-000002/state.json"])["format"] == 1
+    assert json.loads(files["step-000002/state.json"])["format"] == FORMAT_VERSION
 
 
 @pytest.mark.parametrize(
@@ -169,14 +170,9 @@ def test_two_runs_cannot_share_a_folder(train, plan_of, tmp_path):
         train(folder)
 
 
-def test_edited_metadata_is_refused_and_another_reference_is_pointed_out(train, tmp_path, logs):
-    rows, reference = tmp_path / "rows.jsonl", make_model(tmp_path / "reference", seed=1)
-    write_rows(rows, [{"prompt": "?", "metadata": {"answer": 1}}])
-    changes = {"data.path": rows, "ref.load": reference, "kl.use_loss": True}
-    resume = changes | {"run.load": train(changes).folder, "run.save": None}
-    make_model(reference, seed=2)
-    train(resume)
-    assert any("reference model is not the one" in line for line in logs)
+def test_edited_metadata_is_refused(train, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "metadata": {"answer": 1}}])
+    resume = {"data.path": rows, "run.load": train({"data.path": rows}).folder, "run.save": None}
     write_rows(rows, [{"prompt": "?", "metadata": {"answer": 2}}])
     with pytest.raises(InputError, match="not those that the checkpoint was trained on"):
         train(resume)
@@ -254,15 +250,3 @@ def test_a_failed_publish_keeps_the_step_that_was_trained(train, tmp_path):
         train(changes, plugin("transport", breaks_at_the_third))
     assert Run(tmp_path / "failed").checkpoints == ["step-000003"]
     assert train(changes).samples == train({"train.steps": 4}).samples
-
-
-def test_a_failure_between_two_updates_saves_nothing(train, tmp_path):
-    calls = iter(range(99))
-
-    def objective(sequence):
-        assert next(calls) < 8 + 4
-        return TokenLoss(-sequence.advantages * sequence.logprobs)
-
-    with pytest.raises(MilesError, match="objective 'mine'"):
-        train({"train.updates_per_step": 2, "run.save": tmp_path / "failed"}, plugin("objective", objective))
-    assert not list((tmp_path / "failed").glob("checkpoints/*"))

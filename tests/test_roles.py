@@ -1,7 +1,6 @@
 """The critic, the reference, the teacher and the average."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -160,15 +159,6 @@ def test_a_checkpoint_without_them_starts_the_average_and_the_critic_anew(train,
     run = train(PUBLISHED | {"loss.advantage": "ppo", "run.load": first.folder, "train.steps": 3})
     assert len([line for line in logs if "has no average" in line or "has no critic" in line]) == 2
     assert run.steps[-1]["train/tis_abs"] < 1e-4
-
-
-def test_a_changed_teacher_is_pointed_out(train, tmp_path, logs):
-    changes = {"opd.enabled": True, "teacher.load": make_model(tmp_path / "first", seed=1)}
-    first = train(changes | {"train.steps": 1})
-    train(changes | {"teacher.load": shutil.copytree(tmp_path / "first", tmp_path / "moved"), "run.load": first.folder})
-    assert not [line for line in logs if "teacher model" in line]
-    train(changes | {"teacher.load": make_model(tmp_path / "other", seed=2), "run.load": first.folder})
-    assert [line for line in logs if "teacher model is not the one" in line]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,21 @@
 """Saving a step's groups as JSON Lines, and training from such files."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from miles_core import EvalFinished, Event, Group, GroupsCollected, InputError, Rollouts, RunContext, setting
+from miles_core import (
+    EvalFinished,
+    Event,
+    Group,
+    GroupsCollected,
+    InputError,
+    MilesError,
+    Rollouts,
+    RunContext,
+    setting,
+)
 from miles_core.builtin.data.rows import read_rows
 
 _PLACEHOLDER = "{rollout_id}"
@@ -42,8 +53,16 @@ class DumpWriter:
 
     def _write(self, rollout_id: str, groups: list[Group]) -> None:
         path = Path(self._template.replace(_PLACEHOLDER, rollout_id))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps(group.to_dict(), default=repr) + "\n" for group in groups))
+        # A file that was cut short between two lines would be replayed as a smaller step.
+        scratch = path.with_name(f".partial-{path.name}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_text("".join(json.dumps(group.to_dict(), default=repr) + "\n" for group in groups))
+            scratch.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                scratch.unlink()
+            raise MilesError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 class ReplaySchedule:

@@ -14,10 +14,11 @@ from typing import Protocol
 from loguru import logger
 
 from miles_core.deadlines import deadline
-from miles_core.errors import MilesError
+from miles_core.errors import MilesError, foreign_cause
 from miles_core.plugins.parts import Part
 from miles_core.rollout.episodes import Group
 from miles_core.rollout.rollouts import Player
+from miles_core.run.write_errors import writing
 from miles_core.user_code import call_unblocked
 
 
@@ -75,7 +76,8 @@ class Evaluation:
 
         async def snapshot() -> Path:
             if not snapshots:
-                temporary = clean_up.enter_context(tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch))
+                with writing(scratch or tempfile.gettempdir()):
+                    temporary = clean_up.enter_context(tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch))
                 snapshots.append(await self._export(Path(temporary)))
             return snapshots[0]
 
@@ -88,7 +90,7 @@ class Evaluation:
                 except MilesError as error:
                     if not keep_going:
                         raise
-                    logger.opt(exception=error.__cause__).error("No evaluation of step {}. {}", step, error)
+                    logger.opt(exception=foreign_cause(error)).error("No evaluation of step {}. {}", step, error)
                     result = EvalResult({"skipped_crashed": 1})
                 metrics.update({f"eval/{name}": value for name, value in result.metrics.items()})
                 groups.update(result.groups)

@@ -16,6 +16,7 @@ from miles_core.run import atomic
 from miles_core.run.checkpoints import step_folders
 from miles_core.run.folder import RunFolder
 from miles_core.run.stopping import StopRequest
+from miles_core.run.write_errors import CannotWrite, writing
 
 if TYPE_CHECKING:
     from miles_core.run.assembly import Assembly
@@ -60,20 +61,23 @@ class SnapshotPoints(SharedPoints):
         self._settings, self._snapshots = run.config.eval, folder.path / "snapshots"
         self._pending: dict[int, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()
+        self._log_failure: CannotWrite | None = None
 
     async def take(self, step: int, last: bool) -> bool:
+        if self._log_failure is not None:
+            raise self._log_failure
         if len(self._pending) >= self._settings.max_in_flight:
             if self._settings.overflow_policy == "skip" and not last:
-                self._skip(step, "busy")
+                self._report(step, _skipped("busy"))
                 return False
             await self._stop.unless_stopped(asyncio.wait([self._pending[min(self._pending)]]))
         started, snapshot = time.perf_counter(), self._snapshots / f"step-{step:06d}"
         try:
-            with atomic.writing_folder(snapshot) as scratch:
+            with writing(snapshot), atomic.writing_folder(snapshot) as scratch:
                 await self._run.export(scratch)
-        except (OSError, MilesError) as error:
-            logger.error("No evaluation of step {}, as its snapshot cannot be written: {}", step, error)
-            self._skip(step, "export_failed")
+        except MilesError as error:
+            logger.error("No evaluation of step {}, as it has no snapshot. {}", step, error)
+            self._report(step, _skipped("export_failed"))
             return False
         self._pending[step] = asyncio.create_task(self._evaluate(step, snapshot, time.perf_counter() - started))
         return True
@@ -83,17 +87,20 @@ class SnapshotPoints(SharedPoints):
             async with self._turn:
                 result = await self._run.evaluation.run(step, None, keep_going=True, folder=snapshot, live=False)
             lag = {"eval/lag_steps": self._run.controller.version - step, "perf/eval_export_seconds": export_seconds}
-            self._report(step, EvalResult({**result.metrics, **lag}, result.groups))
+            result = EvalResult({**result.metrics, **lag}, result.groups)
         except Exception as error:
             logger.error("No evaluation of step {}. {}", step, describe(error))
-            self._skip(step, "crashed")
+            result = _skipped("crashed")
+        try:
+            self._report(step, result)
+        except CannotWrite as error:
+            # The loop raises it. The point stays pending, so that a resume runs it.
+            self._log_failure = error
+            return
         # Not after a cancellation, whose snapshot a resume needs.
         del self._pending[step]
         settled = sorted(step_folders(self._snapshots).keys() - self._pending.keys(), reverse=True)
         self._remove(settled[self._settings.keep_snapshots :])
-
-    def _skip(self, step: int, reason: str) -> None:
-        self._report(step, EvalResult({f"eval/skipped_{reason}": 1, "perf/eval_seconds": 0}))
 
     def resume(self, step: int) -> None:
         self._remove([later for later in step_folders(self._snapshots) if later >= step])
@@ -113,6 +120,8 @@ class SnapshotPoints(SharedPoints):
     async def finish(self) -> None:
         if self._pending:
             await self._stop.unless_stopped(asyncio.wait(list(self._pending.values())))
+        if self._log_failure is not None:
+            raise self._log_failure
 
     async def abandon(self) -> None:
         if unfinished := [task for task in self._pending.values() if task.cancel()]:
@@ -120,3 +129,7 @@ class SnapshotPoints(SharedPoints):
                 "The evaluations of these steps did not finish: {}. A resume runs them.", list(self._pending)
             )
             await asyncio.wait(unfinished, timeout=_CLEAN_UP_SECONDS)
+
+
+def _skipped(reason: str) -> EvalResult:
+    return EvalResult({f"eval/skipped_{reason}": 1, "perf/eval_seconds": 0})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 import json
 from collections.abc import Iterable, Mapping, Set
@@ -45,6 +46,8 @@ class Parts:
     def __init__(self, plan: Plan, context: RunContext) -> None:
         self._plan, self._context = plan, context
         self._built: dict[str, Part[Any]] = {}
+        # From a checkpoint, of providers that are yet to be built.
+        self._waiting_states: dict[str, Any] = {}
 
     def all(self, slot: str) -> list[Part[Any]]:
         return [self._build(offer) for offer in self._plan.chosen(slot)]
@@ -71,23 +74,26 @@ class Parts:
                     raise InputError(f"{label} is async, but its slot is not awaited. Make it a plain function.")
             if hasattr(value, "state_dict") != hasattr(value, "load_state_dict"):
                 raise InputError(f"{label} needs both state_dict and load_state_dict, or its runs could not resume.")
+            if key in self._waiting_states:
+                self.load_state_dict({key: self._waiting_states.pop(key)})
         return self._built[key]
 
     def disown(self, part: Part[Any]) -> None:
         """Leave it to someone else to close."""
         self._built = {key: built for key, built in self._built.items() if built is not part}
 
-    def step_metrics(self) -> dict[str, float]:
+    def step_metrics(self, but_for: str) -> dict[str, float]:
+        """Those of every slot but one, which is built here too but reports from another process."""
         metrics = {}
-        for part in self._built.values():
-            if hasattr(part.value, "step_metrics"):
+        for key, part in list(self._built.items()):
+            if hasattr(part.value, "step_metrics") and key.partition("/")[0] != but_for:
                 with part.blame():
                     metrics.update({name: float(value) for name, value in part.value.step_metrics().items()})
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        states = {}
-        for key, part in self._built.items():
+        states = copy.deepcopy(self._waiting_states)
+        for key, part in list(self._built.items()):
             if hasattr(part.value, "state_dict"):
                 with part.blame():
                     _check_keys(state := part.value.state_dict())
@@ -97,13 +103,14 @@ class Parts:
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         for key, state in states.items():
-            if key not in self._built:
-                logger.warning(
-                    "The checkpoint holds state of the {}, which this run does not use.", key.replace("/", " ")
-                )
-                continue
-            with self._built[key].blame():
-                self._built[key].value.load_state_dict(state)
+            slot, _, name = key.partition("/")
+            if key in self._built:
+                with self._built[key].blame():
+                    self._built[key].value.load_state_dict(copy.deepcopy(state))
+            elif name in self._plan.config.providers.get(slot, ()):
+                self._waiting_states[key] = state
+            else:
+                logger.warning("The checkpoint holds state of the {} {}, which this run does not use.", slot, name)
 
     async def close(self) -> None:
         """Close the parts in reverse order. One that fails does not keep the others open."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import math
 import tempfile
@@ -15,11 +16,13 @@ from miles_core.errors import InputError, MilesError
 from miles_core.evaluation.dispatch import Evaluation
 from miles_core.evaluation.players import EvalPlayers
 from miles_core.plugins.plan import Plan
-from miles_core.rollout.episodes import Group, Prompt
+from miles_core.rollout.episodes import Group, Prompt, Segment
 from miles_core.rollout.policy import Policy
 from miles_core.rollout.rollouts import Player, Rollouts
 from miles_core.run.checkpoints import Checkpoint
 from miles_core.run.context import RunContext
+from miles_core.run.identities import FrozenModels, Identities
+from miles_core.run.write_errors import writing
 from miles_core.training.agreement import Exactness
 from miles_core.training.cell import TrainerCell
 from miles_core.training.controller import TrainerController
@@ -27,6 +30,7 @@ from miles_core.training.loss import StepLoss
 from miles_core.training.protocols import Trace
 from miles_core.training.roles import check_vocabularies
 from miles_core.training.sequences import sequences_of
+from miles_core.training.soundness import Diverged
 from miles_core.weights.handover import Handover
 from miles_core.weights.publisher import Publisher
 
@@ -43,6 +47,8 @@ class Assembly:
     def __init__(self, plan: Plan, context: RunContext, checkpoint: Checkpoint | None) -> None:
         self.plan, self.config, self.parts = plan, plan.config, context.parts
         self._context, self._checkpoint = context, checkpoint
+        self.identities: Identities = {}
+        """Of the models that a resume must find again, once `start` has returned."""
         config, parts = self.config, self.parts
         self._loss = StepLoss(parts, plan) if "objective" in config.providers else None
         generates = not config.train_only
@@ -101,7 +107,7 @@ class Assembly:
         """Load the models, and the checkpoint."""
         checkpoint = self._checkpoint
         if checkpoint is not None:
-            checkpoint.check_models(self.config)
+            await self._identify_models()
         cell, folder = None, self._context.folder
         if with_trainer:
             check_vocabularies(self.config, self.policy.model)
@@ -116,11 +122,37 @@ class Assembly:
             if hasattr(numerics.value, "on_gap"):
                 self.controller.exactness = Exactness(numerics, self._traces)
         await self.controller.start()
+        self.controller.witnesses = sequences_of([self._nonsense()]) if cell and self._loss else []
         if checkpoint is not None:
-            await self.controller.load(checkpoint.trainer_folder, checkpoint.step)
+            await self._load(checkpoint)
+        elif cell and self._loss and folder:
+            # Only now, when the files have been downloaded and are in memory.
+            await self._identify_models()
         self.handover = Handover(self.config, self.controller, self.policy, self._engine)
         await self.handover.make_room_for_engine()
         await self.policy.tell_engine("start")
+
+    async def _identify_models(self) -> None:
+        models = await asyncio.to_thread(FrozenModels, self.config, self._loss.inputs if self._loss else frozenset())
+        if self._checkpoint is not None:
+            await asyncio.to_thread(models.check_against, self._checkpoint.state, self._checkpoint.folder)
+        self.identities = models.identities
+
+    async def _load(self, checkpoint: Checkpoint) -> None:
+        await self.controller.load(checkpoint.trainer_folder, checkpoint.step)
+        try:
+            await self.controller.check_weights()
+        except Diverged as error:
+            raise InputError(f"The checkpoint {checkpoint.folder} is of no use. {error} {checkpoint.remedy}") from None
+
+    def _nonsense(self) -> Group:
+        """A short text as an episode, for weights that have been trained on nothing in this process."""
+        model = self.policy.model
+        first, *rest = model.encode_prompt(_PROBE_TEXT)[: model.context_length]
+        group = Group.start(0, Prompt(0, _PROBE_TEXT, [first]), 1, self._sampling, seed=0)
+        group.episodes[0].segments = [Segment([first], rest, [0.0] * len(rest), [1] * len(rest), [-1] * len(rest))]
+        group.episodes[0].reward = 0
+        return group
 
     async def publish(self) -> None:
         await self.handover.publish()
@@ -162,11 +194,13 @@ class Assembly:
         return folder
 
     async def export_all(self, folder: Path) -> None:
-        await self._export(folder, averaged=False)
-        if self.config.ema.enabled:
-            await self._export(folder / "ema", averaged=True)
+        """The actor and any average, each checked to be whole."""
+        for part in ("", "ema") if self.config.ema.enabled else ("",):
+            await self._export(folder / part, averaged=bool(part))
+            await self.controller.check_export(folder / part)
 
     async def _export(self, folder: Path, averaged: bool) -> None:
-        await self.controller.export(folder, averaged)
-        for each in filter(Path.is_dir, (folder, folder / "adapter")):
-            self.policy.model.tokenizer.save_pretrained(each)
+        with writing(folder):
+            await self.controller.export(folder, averaged)
+            for each in filter(Path.is_dir, (folder, folder / "adapter")):
+                self.policy.model.tokenizer.save_pretrained(each)

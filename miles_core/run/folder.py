@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from miles_core.errors import InputError
 from miles_core.rollout.episodes import Group, Segment
 from miles_core.run import atomic
 from miles_core.run.checkpoints import Checkpoint, checkpoint_folders
+from miles_core.run.write_errors import CannotWrite, writing
 
 _LOGS = ("metrics.jsonl", "dropped.jsonl")
 # Names the run that this one is being copied from, until it has a checkpoint of its own.
@@ -32,6 +33,8 @@ class RunFolder:
         if unfinished_copy and origin == path:
             origin = Path((path / _COPYING).read_text("utf-8"))
         self.path, self._origin = path, origin
+        self.unlogged: dict[str, str] = {}
+        """By file, the lines of a step that could not be logged. Its checkpoint keeps them for the resume."""
         self.checkpoint = Checkpoint.latest(origin) if origin else None
         """What the run resumes from."""
         if origin != path and not unfinished_copy and _has_results(path):
@@ -82,6 +85,12 @@ class RunFolder:
 
     def begin(self, config_text: str) -> None:
         """Cut the logs back to the checkpoint, or carry them over with it from the folder that it is in."""
+        try:
+            self._begin(config_text)
+        except OSError as error:
+            raise CannotWrite(self.path, str(error)) from None
+
+    def _begin(self, config_text: str) -> None:
         samples = self.path / "samples"
         samples.mkdir(exist_ok=True)
         for folder in (self.path, samples, self.path / "checkpoints", self.path / "snapshots"):
@@ -89,15 +98,18 @@ class RunFolder:
         step, origin = self.checkpoint.step if self.checkpoint else 0, self._origin or self.path
         if origin != self.path:
             atomic.write_file(self.path / _COPYING, [str(origin)])
+        unlogged = self.checkpoint.state["unlogged"] if self.checkpoint else {}
         for name in _LOGS:
-            atomic.write_file(self.path / name, _lines_up_to(origin / name, step))
+            self._write(name, _lines_up_to(origin / name, step, unlogged.get(name)))
         for file_step, file in _sample_files(self.path):
             if file_step > step or origin != self.path:
                 file.unlink()
         for file_step, file in _sample_files(origin) if origin != self.path else ():
             if file_step <= step:
                 shutil.copyfile(file, samples / file.name)
-        atomic.write_file(self.path / "config.yaml", [config_text])
+        if _samples_name(step) in unlogged:
+            self._write(_samples_name(step), [unlogged[_samples_name(step)]])
+        self._write("config.yaml", [config_text])
         if self.checkpoint is not None and origin != self.path:
             with atomic.writing_folder(self.path / "checkpoints" / self.checkpoint.folder.name) as copy:
                 shutil.copytree(self.checkpoint.folder, copy, dirs_exist_ok=True)
@@ -108,42 +120,48 @@ class RunFolder:
         return {row["step"] for row in rows if "perf/eval_seconds" in row}
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._append("metrics.jsonl", [{"step": step, **metrics}])
+        self._append("metrics.jsonl", _line({"step": step, **metrics}))
 
     def log_dropped(self, step: int, dropped: Iterable[dict[str, Any]]) -> None:
-        self._append("dropped.jsonl", ({"step": step, **entry} for entry in dropped))
+        self._append("dropped.jsonl", _dropped_lines(step, dropped))
 
-    def log_samples(self, step: int, groups: list[Group]) -> None:
-        lines = (
-            _with_tokens(
-                segment,
-                {
-                    "step": step,
-                    "row": group.prompt.row,
-                    "group": group.id,
-                    "episode": episode.index,
-                    "segment": index,
-                    "response": episode.response,
-                    "label": episode.label,
-                    "reward": episode.reward,
-                    "reward_terms": episode.reward_terms,
-                    "status": episode.status,
-                },
-            )
-            for group in groups
-            for episode in group.scored
-            for index, segment in enumerate(episode.segments)
-        )
-        atomic.write_file(self.path / "samples" / f"step-{step:06d}.jsonl", lines)
+    def log_step(
+        self,
+        step: int,
+        groups: list[Group],
+        dropped: Iterable[dict[str, Any]],
+        metrics: Callable[[], Mapping[str, float]],
+    ) -> CannotWrite | None:
+        """Log a step, or put all of it in `unlogged` and return why. The metrics come last, as they time the rest."""
+        texts, failures = {}, []
 
-    def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as stream:
-            stream.writelines(map(_line, rows))
+        def log(name: str, text: str) -> None:
+            texts[name] = text
+            try:
+                self._append(name, text) if name in _LOGS else self._write(name, [text])
+            except CannotWrite as error:
+                failures.append(error)
+
+        log(_samples_name(step), "".join(_sample_lines(step, groups)))
+        log("dropped.jsonl", _dropped_lines(step, dropped))
+        log("metrics.jsonl", _line({"step": step, **metrics()}))
+        self.unlogged = texts if failures else {}
+        return failures[0] if failures else None
+
+    def _write(self, name: str, lines: Iterable[str]) -> None:
+        with writing(self.path / name):
+            atomic.write_file(self.path / name, lines)
+
+    def _append(self, name: str, text: str) -> None:
+        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as stream:
+            stream.write(text)
 
     def sync(self) -> None:
         """Before a checkpoint, so that it is never ahead of the logs on disk."""
         for name in (*_LOGS, "samples"):
-            atomic.sync(self.path / name)
+            # A log that cannot be flushed must not cost the checkpoint too.
+            with suppress(OSError):
+                atomic.sync(self.path / name)
 
 
 def _has_logs(folder: Path) -> bool:
@@ -168,6 +186,37 @@ def _line(row: dict[str, Any]) -> str:
     return json.dumps(row, default=repr) + "\n"
 
 
+def _dropped_lines(step: int, dropped: Iterable[dict[str, Any]]) -> str:
+    return "".join(_line({"step": step, **entry}) for entry in dropped)
+
+
+def _samples_name(step: int) -> str:
+    return f"samples/step-{step:06d}.jsonl"
+
+
+def _sample_lines(step: int, groups: list[Group]) -> Iterator[str]:
+    return (
+        _with_tokens(
+            segment,
+            {
+                "step": step,
+                "row": group.prompt.row,
+                "group": group.id,
+                "episode": episode.index,
+                "segment": index,
+                "response": episode.response,
+                "label": episode.label,
+                "reward": episode.reward,
+                "reward_terms": episode.reward_terms,
+                "status": episode.status,
+            },
+        )
+        for group in groups
+        for episode in group.scored
+        for index, segment in enumerate(episode.segments)
+    )
+
+
 def _with_tokens(segment: Segment, row: dict[str, Any]) -> str:
     """orjson writes numbers ten times as fast, but refuses some texts and labels."""
     tokens = orjson.dumps(vars(segment), default=float, option=orjson.OPT_SERIALIZE_NUMPY).decode()
@@ -179,14 +228,16 @@ def _sample_files(folder: Path) -> list[tuple[int, Path]]:
     return [(int(match[1]), file) for match, file in matches if match]
 
 
-def _lines_up_to(path: Path, step: int) -> Iterator[str]:
-    """A checkpoint is saved before its step is evaluated, so that evaluation goes too, and is run again."""
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8", errors="replace") as stream:
+def _lines_up_to(path: Path, step: int, unlogged: str | None) -> Iterator[str]:
+    """A checkpoint is saved before its step is evaluated, so that evaluation goes too, and is run again.
+
+    `unlogged` takes the place of whatever the file has of that step.
+    """
+    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as stream:
         for line in stream:
-            # A kill can leave half a line.
+            # A kill or a full disk can leave half a line.
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
-                if row["step"] < step or (row["step"] == step and "perf/eval_seconds" not in row):
+                if row["step"] < step or (row["step"] == step and unlogged is None and "perf/eval_seconds" not in row):
                     yield line.rstrip("\n") + "\n"
+    yield unlogged or ""

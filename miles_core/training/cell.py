@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -31,6 +32,8 @@ class TrainerCell:
         """Its ranks are processes that can be ended and launched again."""
         self.loss: MilesError | None = None
         """Why its ranks died or hung, if they did."""
+        self.is_hung = False
+        """Its rank, which cannot be ended, is still in a call that took too long."""
 
     @property
     def is_up(self) -> bool:
@@ -47,6 +50,9 @@ class TrainerCell:
 
     async def call(self, purpose: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a method of `Worker` on every rank, and return the first rank's result."""
+        return (await self.call_all(purpose, function, *arguments))[0]
+
+    async def call_all(self, purpose: str, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         if not self._workers:
             raise MilesError(f"The trainer cannot {purpose}, as its ranks have ended.")
         async with self._watching(purpose):
@@ -63,7 +69,7 @@ class TrainerCell:
                 await self._end()
             if failure is not None:
                 raise failure
-            return calls[0].result()
+            return [call.result() for call in calls]
 
     @asynccontextmanager
     async def _watching(self, purpose: str) -> AsyncIterator[None]:
@@ -75,6 +81,7 @@ class TrainerCell:
             if self.is_apart and (isinstance(error, Overdue) or isinstance(error.__cause__, WorkerLost)):
                 self.loss = error
                 await self._end()
+            self.is_hung |= isinstance(error, Overdue) and not self.is_apart
             raise
 
     async def _end(self) -> None:
@@ -96,6 +103,16 @@ class TrainerCell:
                 await self._end()
             raise
         return version
+
+    async def discard(self) -> None:
+        """End the ranks, so that new ones have their memory."""
+        if self.is_apart:
+            return await self._end()
+        await self.close()
+        await self._end()
+        # A model's modules refer to each other, and the run has frozen what its start left.
+        gc.unfreeze()
+        gc.collect()
 
     async def close(self) -> None:
         # Ranks that are still in an abandoned call would not answer; their launcher ends them.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import shutil
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from miles_core.config.schema import Config
+from miles_core.errors import MilesError
 from miles_core.rollout.episodes import Group, derive_seed
 from miles_core.training.agreement import Exactness, fresh_tokens, logprob_gap
 from miles_core.training.cell import TrainerCell
@@ -20,6 +22,7 @@ from miles_core.training.loss import StepLoss
 from miles_core.training.protocols import Trace, Update
 from miles_core.training.recovery import Recovery
 from miles_core.training.sequences import TrainingSequence, sequences_of, split_into_updates, with_each
+from miles_core.training.soundness import Diverged, fault_of_logprobs, fault_of_values, within_budget
 from miles_core.training.worker import Worker
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 Batches = dict[int, list[TrainingSequence]]
 """By the number of their update."""
+_PROVIDER_STATES = "providers.json"
 
 
 class TrainerController:
@@ -37,6 +41,12 @@ class TrainerController:
         """The training steps behind the trainer's weights."""
         self._config, self._cell, self._loss = config, cell, loss
         self.exactness: Exactness | None = None
+        self.witnesses: list[TrainingSequence] = []
+        """What `check_weights` scores: some of the last step's sequences."""
+        self._checked_version = 0
+        # Of the first rank's providers, as the last two steps ended and at the checkpoint.
+        self._provider_states: dict[int, dict[str, Any]] = {}
+        self._saved_version = 0
         if cell is not None:
             inputs = loss.inputs if loss else frozenset[str]()
             # To a trainer, the average is the actor with other weights.
@@ -50,6 +60,8 @@ class TrainerController:
     async def start(self) -> None:
         if self._cell is not None:
             await self._recovery.restore()
+            self._provider_states[0] = await self._call("give its providers' state", Worker.provider_states)
+            self._recovery.begin_at(0, None, self._provider_states[0])
 
     async def _call(self, purpose: str, function: Callable[..., Any], *arguments: Any) -> Any:
         assert self._cell is not None
@@ -58,18 +70,50 @@ class TrainerController:
     async def _change(self, purpose: str, *call: Any) -> Any:
         """A call that a restarted trainer must be given again."""
         result = await self._call(purpose, *call)
-        self._recovery.note_update(*call)
+        self._recovery.note_call(*call)
         return result
 
     async def load(self, folder: Path, version: int) -> None:
         if self._cell is not None:
             await self._call("load a checkpoint", Worker.load, folder, self._loss is None)
+            states = json.loads((folder / _PROVIDER_STATES).read_bytes()) if self._loss else {}
+            await self._call("load its providers' state", Worker.load_provider_states, states)
+            self.version, self._provider_states = version, {version: states}
             self.restarts_from(folder)
-            self.version = version
 
     def restarts_from(self, folder: Path) -> None:
         """A checkpoint holds the trainer as it is now."""
-        self._recovery.begin_at(folder, weights_only=self._loss is None)
+        self._saved_version = self.version
+        self._recovery.begin_at(self.version, (folder, self._loss is None), self._provider_states[self.version])
+
+    async def holds(self, version: int) -> bool:
+        """Whether the trainer is exactly as that step left it."""
+        if self._cell is None or version != self.version or not self._recovery.is_ready:
+            return False
+        ask = partial(self._cell.call_all, "say where it is", Worker.is_between_steps)
+        return all(await self._recovery.surviving(ask))
+
+    async def go_back_to(self, version: int) -> None:
+        """To one of the last two steps, or to the checkpoint's."""
+        await self._recovery.go_back_to(version)
+        self.version, self._checked_version = version, self._saved_version
+
+    async def check_weights(self) -> None:
+        """Raise `Diverged` unless all that is trained gives sound outputs. The trainer must not be offloaded."""
+        if self._cell is None or self._loss is None or self._checked_version == self.version:
+            return
+        import torch
+
+        temperature = self._config.rollout.temperature
+        roles = {"actor": (False, "old_logprobs")}
+        roles |= {"average": (True, "old_logprobs")} if self._config.ema.enabled else {}
+        roles |= {"critic": (False, "values")} if "values" in self._loss.inputs else {}
+        for role, (averaged, name) in roles.items():
+            scores = await self._call(f"check the {role}", Worker.forward_on, averaged, "score", self.witnesses, name)
+            found = torch.cat([own[sequence.mask] for own, sequence in zip(scores, self.witnesses, strict=True)])
+            if fault := fault_of_values(found) if role == "critic" else fault_of_logprobs(found, temperature):
+                raise Diverged(self.version, role, fault)
+        self._checked_version = self.version
 
     async def train(self, groups: list[Group], total_steps: int) -> dict[str, float]:
         if self._cell is None or self._loss is None:
@@ -81,6 +125,7 @@ class TrainerController:
         if count > 1 or not trains_actor:
             to_score |= {"old_logprobs"}
         sequences = sequences_of(groups)
+        witnesses = within_budget(sequences, config.train.max_tokens)
         scores = {name: await self._input(sequences, name) for name in sorted(to_score)}
         sequences = self._loss.prepare(with_each(sequences, **scores))
         fresh = [fresh_tokens(sequence, self.version, config) for sequence in sequences]
@@ -96,12 +141,24 @@ class TrainerController:
             metrics |= await self._train_critic(batches, total_steps * count)
         if config.ema.enabled:
             metrics["train/ema_decay"] = decay = config.ema.decay(self.version + 1)
-            await self._change("update the average", Worker.forward, "update_average", decay)
+            await self._change("update the average", Worker.update_average, decay)
         metrics |= logprob_gap(sequences, before, fresh)
+        metrics |= await self._end_step(self._cell)
+        self.witnesses = witnesses or self.witnesses
         if self._cell.is_apart:
             metrics["train/restarts"] = self._recovery.restarts
-        self.version, self._recovery.restarts_in_a_row = self.version + 1, 0
         return metrics
+
+    async def _end_step(self, cell: TrainerCell) -> dict[str, float]:
+        """Returns the metrics of the ranks' providers, each a mean over the ranks that report it."""
+        reports = await self._recovery.surviving(partial(cell.call_all, "end a step", Worker.end_step))
+        self.version, self._recovery.restarts_in_a_row = self.version + 1, 0
+        self._recovery.note_call(Worker.end_step)
+        self._recovery.note_end_of(self.version)
+        needed = self._provider_states.keys() & {self._saved_version, self.version - 1}
+        self._provider_states = {v: self._provider_states[v] for v in needed} | {self.version: reports[0][1]}
+        rows = [metrics for metrics, _ in reports]
+        return {name: fmean(row[name] for row in rows if name in row) for own in rows for name in own}
 
     async def _input(self, sequences: list[TrainingSequence], name: str) -> list[Tensor]:
         averaged = name == "ref_logprobs" and self._config.ref.mode == "ema"
@@ -173,10 +230,16 @@ class TrainerController:
             self._recovery.is_offloaded = offloaded
 
     async def save(self, folder: Path) -> None:
-        await self._write(folder, "save a checkpoint", Worker.save)
+        if self._cell is not None:
+            await self._write(folder, "save a checkpoint", Worker.forward, "save")
+            (folder / _PROVIDER_STATES).write_text(json.dumps(self._provider_states[self.version]))
 
     async def export(self, folder: Path, averaged: bool) -> None:
         await self._write(folder, "export the model", Worker.forward_on, averaged, "export")
+
+    async def check_export(self, folder: Path) -> None:
+        if lacking := await self._call("check its export", Worker.what_export_lacks, folder):
+            raise MilesError(f"The trainer's export is not a whole model, so it was not kept: {lacking}.")
 
     async def _write(self, folder: Path, purpose: str, *call: Any) -> None:
         if (cell := self._cell) is None:

@@ -101,7 +101,11 @@ class Trainer(Protocol):
         """An input such as `old_logprobs`, without gradient, on the CPU."""
 
     def update(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float, /) -> Update:
-        """One optimizer step. `loss` is given each sequence with `logprobs`, and `entropy` if that is an input."""
+        """One optimizer step. `loss` is given each sequence with `logprobs`, and `entropy` if that is an input.
+
+        An error of `loss`, or a `MilesError` such as for a gradient that is not finite, must leave the weights and
+        the optimizer as they were, since the core then saves them.
+        """
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What the engine must hold, under the names that a Hugging Face checkpoint has."""

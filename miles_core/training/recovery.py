@@ -1,4 +1,4 @@
-"""Bringing a lost trainer back to where it was: from the last checkpoint, through the updates since."""
+"""Bringing a trainer back to where it was: from the last checkpoint, through the updates since."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -18,32 +19,59 @@ from miles_core.training.worker import Worker
 T = TypeVar("T")
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Small tensors pickle ten times as fast through NumPy."""
+        import torch
+
+        if type(value) is torch.Tensor and value.dtype in (torch.float32, torch.int64, torch.bool):
+            return torch.from_numpy, (value.numpy(force=True),)
+        return NotImplemented
+
+
 class Journal:
     """The calls that changed the trainer. In a nameless file, as checkpoints may be far apart."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self.length = folder, 0
         self._file: IO[bytes] | None = None
+        self._failure: str | None = None
 
     def add(self, entry: Any) -> None:
-        try:
-            self._file = self._file or tempfile.TemporaryFile(dir=self._folder, prefix=".partial-")  # noqa: SIM115
-            self._file.seek(0, 2)
-            pickle.dump(entry, self._file)
-        except OSError as error:
-            raise MilesError(f"Cannot note an update for restarts (--trainer-max-restarts): {error}") from None
+        """If that fails, the run goes on, and the checkpoint that it may yet write gets the journal's room."""
         self.length += 1
+        try:
+            if self._failure is None:
+                self._file = self._file or tempfile.TemporaryFile(dir=self._folder, prefix=".partial-")  # noqa: SIM115
+                self._file.seek(0, 2)
+                _Pickler(self._file).dump(entry)
+                self._file.flush()
+        except OSError as error:
+            self._close()
+            self._failure = str(error)
 
-    def __iter__(self) -> Iterator[Any]:
+    def entries(self) -> Iterator[Any]:
+        if self._failure is not None and self.length:
+            raise MilesError(
+                f"The updates since the last checkpoint could not be noted in {self._folder}: {self._failure}"
+            )
+        return self._read()
+
+    def _read(self) -> Iterator[Any]:
         if self._file is not None:
             self._file.seek(0)
             for _ in range(self.length):
                 yield pickle.load(self._file)
 
     def clear(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file, self.length = None, 0
+        self._close()
+        self._failure, self.length = None, 0
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        with suppress(OSError):
+            if file is not None:
+                file.close()
 
 
 class Recovery:
@@ -53,27 +81,52 @@ class Recovery:
         self._cell, self._inputs, self._max_restarts = cell, inputs, max_restarts
         self._checkpoint: tuple[Path, bool] | None = None
         self._journal = Journal(folder)
+        # By step, from the checkpoint's on: the journal's length when it had ended.
+        self._ends = {0: 0}
+        self._provider_states: dict[str, Any] = {}
         self.is_offloaded = self._is_restored = False
         self.restarts = self.restarts_in_a_row = 0
         # One thing at a time, as an evaluator may export while a new server is being sent weights.
         self._turn = asyncio.Lock()
 
-    def begin_at(self, folder: Path, weights_only: bool) -> None:
-        self._checkpoint = folder, weights_only
+    def begin_at(self, step: int, checkpoint: tuple[Path, bool] | None, provider_states: dict[str, Any]) -> None:
+        """`checkpoint` is the arguments of `Worker.load`, or None for the starting model."""
+        self._checkpoint, self._provider_states, self._ends = checkpoint, provider_states, {step: 0}
         self._journal.clear()
 
-    def note_update(self, *arguments: Any) -> None:
-        if self._cell.is_apart and self._max_restarts:
-            self._journal.add(arguments)
+    def note_call(self, *call: Any) -> None:
+        self._journal.add(call)
+
+    def note_end_of(self, step: int) -> None:
+        self._ends[step] = self._journal.length
+
+    async def go_back_to(self, step: int) -> None:
+        """Replace the trainer with one that has been through no later step. For a run that is ending."""
+        if self._cell.loss is not None or self._cell.is_hung:
+            raise MilesError(f"The trainer is lost, so step {step} cannot be written.")
+        self._journal.length = self._ends[step]
+        logger.info("Going back to step {}, from {}.", step, self._origin)
+        async with self._turn:
+            await self._cell.discard()
+            await self.restore()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._cell.is_up and self._is_restored and not self._cell.is_hung
+
+    @property
+    def _origin(self) -> str:
+        return str(self._checkpoint[0].parent) if self._checkpoint else "the starting model"
 
     async def restore(self) -> None:
-        cell, self._is_restored = self._cell, False
+        cell, self._is_restored, entries = self._cell, False, self._journal.entries()
         await cell.launch()
         await cell.call("load its models", Worker.forward, "start", self._inputs)
         if self._checkpoint is not None:
             await cell.call("load a checkpoint", Worker.load, *self._checkpoint)
-        for arguments in self._journal:
-            await cell.call("repeat an update", *arguments)
+        await cell.call("load its providers' state", Worker.load_provider_states, self._provider_states)
+        for call in entries:
+            await cell.call("repeat an update", *call)
         if self.is_offloaded:
             await cell.call("offload", Worker.forward, "offload")
         self._is_restored = True
@@ -100,8 +153,9 @@ class Recovery:
                 f"(--trainer-max-restarts). {reason}"
             )
         self.restarts, self.restarts_in_a_row = self.restarts + 1, self.restarts_in_a_row + 1
-        origin = self._checkpoint[0].parent if self._checkpoint else "the starting model"
-        logger.warning("{} Restarting it from {}, and repeating {} updates.", reason, origin, self._journal.length)
+        # Each step has one entry that is no update.
+        updates = self._journal.length - (len(self._ends) - 1)
+        logger.warning("{} Restarting it from {}, and repeating {} updates.", reason, self._origin, updates)
 
     def close(self) -> None:
         self._journal.clear()

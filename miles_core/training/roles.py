@@ -1,16 +1,12 @@
 """Whether the models that a run names are those that its loss reads, and fit together."""
 
-import hashlib
 from contextlib import suppress
-from pathlib import Path
 
 from miles_core.config.roles import CriticSettings
 from miles_core.config.schema import Config
 from miles_core.errors import InputError
 from miles_core.plugins.plan import Plan
 from miles_core.rollout.model import ModelInfo, load_tokenizer, loading_model
-
-_SAMPLED_BYTES = 1 << 20
 
 
 def check_roles(plan: Plan, inputs: frozenset[str]) -> None:
@@ -72,27 +68,3 @@ def check_vocabularies(config: Config, model: ModelInfo) -> None:
             raise InputError(f"--teacher-load {path} has no tokenizer files to compare with those of {model.path}.")
         if size < model.vocab_size or vocabulary not in (None, own):
             raise InputError(f"--{role}-load {path} has another tokenizer or vocabulary than the model {model.path}.")
-
-
-def model_identities(config: Config) -> dict[str, str | None]:
-    """For a resume to compare, as no checkpoint holds these."""
-    identities = {"model": _identity(config.model.path)}
-    for role, paths in {
-        "reference": (config.ref.load, config.ref.lora_adapter_path),
-        "teacher": (config.teacher.load, config.teacher.lora_adapter_path),
-    }.items():
-        identities[role] = "+".join(filter(None, map(_identity, paths))) or None
-    return identities
-
-
-def _identity(path: str | None) -> str | None:
-    """Tells models apart, wherever their folder lies, without reading all of their weights."""
-    if path is None or not Path(path).is_dir():
-        return path
-    digest = hashlib.sha256()
-    for file in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("*_model*.bin")]):
-        with file.open("rb") as stream:
-            for offset in (0, file.stat().st_size // 2):
-                stream.seek(offset)
-                digest.update(stream.read(_SAMPLED_BYTES))
-    return digest.hexdigest()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from miles_core.errors import InputError
+from miles_core.errors import InputError, MilesError, PluginError
 from miles_core.plugins.plan import Plan
 from miles_core.run.context import RunContext
 from miles_core.run.seeding import seed_global_generators
+from miles_core.training.exports import what_is_missing
 from miles_core.training.loss import ReducedObjective, value_loss
 from miles_core.training.process_group import ProcessGroup
 from miles_core.training.protocols import Rank, Update
@@ -42,6 +42,7 @@ class Worker:
             self._trainer.require("--offload-train", "offload", "onload")
         corrections = partial(self._parts.all, "correction")
         self._losses = [ReducedObjective(objective, corrections) for objective in self._parts.all("objective")]
+        self._is_between_steps = True
 
     def listen(self) -> tuple[str, int] | None:
         return self._group.listen() if self._is_distributed else None
@@ -69,14 +70,48 @@ class Worker:
             if averaged:
                 self.forward("swap_average")
 
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A `MilesError`, from the trainer or from its loss, refuses a change. Any other may come half way."""
+        before, self._is_between_steps = self._is_between_steps, False
+        try:
+            yield
+        except (InputError, PluginError) as error:
+            is_of_the_trainer = str(error).startswith(self._trainer.label)
+            if not is_of_the_trainer or isinstance(error.__cause__, MilesError):
+                self._is_between_steps = before
+            raise
+
     def update_critic(self, sequences: list[TrainingSequence], lr: float) -> Any:
-        return self.forward("update_critic", sequences, partial(value_loss, self._config.critic.value_clip), lr)
+        with self._changing():
+            return self.forward("update_critic", sequences, partial(value_loss, self._config.critic.value_clip), lr)
 
     def update(self, sequences: list[TrainingSequence], lr: float, seed: int | None = None) -> Update:
         if seed is not None:
             seed_global_generators(seed)
-        update: Update = self.forward("update", sequences, self._losses[0], lr)
+        with self._changing():
+            update: Update = self.forward("update", sequences, self._losses[0], lr)
         return update
+
+    def update_average(self, decay: float) -> None:
+        with self._changing():
+            self.forward("update_average", decay)
+
+    def end_step(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """The metrics and the states of this rank's providers. The driver's corrections see the whole step."""
+        report = self._parts.step_metrics(but_for="correction"), self.provider_states()
+        self._is_between_steps = True
+        return report
+
+    def is_between_steps(self) -> bool:
+        """Whether nothing has changed the trainer since the last step ended."""
+        return self._is_between_steps
+
+    def provider_states(self) -> dict[str, Any]:
+        return self._parts.state_dict()
+
+    def load_provider_states(self, states: dict[str, Any]) -> None:
+        self._parts.load_state_dict(states)
 
     def send_weights(self, sender: Callable[[Iterator[tuple[str, Tensor]]], Any]) -> tuple[Any, list[str]]:
         """The sender's result on rank 0, and the name of every weight, whether or not the sender took it."""
@@ -98,16 +133,14 @@ class Worker:
                 pass
         return result, names
 
-    def save(self, folder: Path) -> None:
-        self.forward("save", folder)
-        if self._rank.index == 0:
-            (folder / "providers.json").write_text(json.dumps(self._parts.state_dict()))
-
     def load(self, folder: Path, weights_only: bool) -> None:
         self.forward("load", folder, weights_only=weights_only)
-        if not weights_only:
-            self._parts.load_state_dict(json.loads((folder / "providers.json").read_bytes()))
+
+    def what_export_lacks(self, folder: Path) -> str | None:
+        return None if self._rank.index else what_is_missing(folder, self._config.model.trust_remote_code)
 
     def close(self) -> None:
         asyncio.run(self._parts.close())
         self._group.leave()
+        # An error may still refer to this worker, while another needs the memory.
+        del self._trainer, self._losses

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import miles_core
-from miles_core.run.checkpoints import FORMAT_VERSION
+from miles_core.run.checkpoints import FORMAT_VERSION, sealed
 from miles_core.testing import FinishedRun, make_tiny_model
 
 FOLDER = Path(__file__).absolute().with_name(f"format-{FORMAT_VERSION}")
@@ -38,3 +38,5 @@ if __name__ == "__main__":
             shutil.rmtree(folder)
         for file in (stopped / "config.yaml", *stopped.glob("checkpoints/*/state.json")):
             file.write_text(file.read_text().replace(str(FOLDER), ".."))
+        for file in stopped.glob("checkpoints/*/state.json"):
+            file.write_text(json.dumps(sealed(json.loads(file.read_text()))))

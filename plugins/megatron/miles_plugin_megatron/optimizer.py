@@ -62,11 +62,12 @@ class Optimizer:
         """Returns the gradient's norm before clipping."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        _, norm, _ = self._optimizer.step()
-        # Without clipping, it may not have been computed.
-        norm = float(norm or self._optimizer.get_grad_norm())
+        # Megatron would apply any gradient, and the weights are to be saved if this one is refused.
+        self._optimizer.prepare_grads()
+        norm = float(self._optimizer.get_grad_norm() or 0)
         if not math.isfinite(norm):
-            raise MilesError("the gradient is not finite. Check the loss, or lower --lr.")
+            raise MilesError("the gradient is not finite, so it was not applied. Check the loss, or lower --lr.")
+        self._optimizer.step()
         self.updates += 1
         return norm
 
