@@ -19,6 +19,7 @@ from gradients import (
 from tiny_models import make_uneven_model
 
 from miles_core import InputError, testing
+from miles_core.testing.tiny import shared_model
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("megatron")]
 MEGATRON = ["megatron", "megatron_on_cpu", "warm_ranks"]
@@ -158,6 +159,7 @@ def test_a_doctored_checkpoint_runs_no_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "it ran"),)
 
+    shared_model()
     trained(MEGATRON, on("one"), [awkward_groups()], save=tmp_path / "saved")
     (tmp_path / "saved/megatron/.metadata").write_bytes(pickle.dumps(Doctored()))
     with pytest.raises(InputError, match=r"refers to posix\.mkdir"):
