@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -120,3 +121,7 @@ def test_the_checkpoint_does_not_wait_for_a_slow_clean_up(train, tmp_path, monke
     monkeypatch.setattr("miles_core.run.stopping._CLEAN_UP_SECONDS", 0.1)
     train({"run.save": "run"}, plugin("episode", slow_to_close))
     assert saved_meanwhile == [True]
+
+
+def test_an_observer_that_exits_does_not_end_the_run(train):
+    assert len(train(None, plugin("observer", lambda event: sys.exit(0))).steps) == 2

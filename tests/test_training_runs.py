@@ -152,12 +152,12 @@ def test_later_turns_and_training_keep_the_tokens_as_they_were(train, model):
     assert first["logprobs"][4:] == pytest.approx(expected[4:].tolist(), abs=1e-4)
 
 
-def test_an_episode_that_adds_an_unknown_token_fails_alone(train):
+def test_an_episode_that_adds_an_unknown_token_harms_no_other(train):
     async def careless(episode, policy):
         await policy.generate(episode)
         policy.observe(episode, [VOCAB_SIZE if episode.index == 0 else 5])
 
-    assert train(None, plugin("episode", careless)).column("rollout/failed_episodes") == [2, 2]
+    assert train(None, plugin("episode", careless)).column("rollout/forfeited_episodes") == [2, 2]
 
 
 def test_epochs_train_each_row_once_in_a_new_order(train):

@@ -291,6 +291,9 @@ class RunSettings:
     keep_checkpoints: int = setting(
         2, "How many of the newest checkpoints to keep.", flag="--keep-checkpoints", minimum=1, only_if=_IN_TRAINING
     )
+    accept_models: tuple[str, ...] = setting(
+        (), "Changed models to resume with all the same, as the refusal names them.", flag="--accept-models"
+    )
     seed: int = setting(1234, "Seed of everything random.", flag="--seed", fixed=True)
     observers: tuple[str, ...] = setting((), "Observers to add.", flag="--observers", only_if=_IN_TRAINING)
     import_paths: tuple[str, ...] = setting(

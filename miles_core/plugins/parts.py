@@ -119,7 +119,7 @@ class Parts:
             try:
                 if hasattr(part.value, "close"):
                     await asyncio.wait_for(settled(part.value.close()), _CLOSE_SECONDS)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 logger.warning("{} failed to close: {}", part.label, describe(error))
 
 

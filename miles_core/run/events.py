@@ -57,5 +57,5 @@ def notify(observers: list[Part[Observer]], event: Event) -> None:
     for observer in observers:
         try:
             observer.value(event)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             logger.warning("{} failed on {}: {}", observer.label, type(event).__name__, describe(error))

@@ -38,7 +38,9 @@ class FrozenModels:
         self._config, start = config, config.model.path
         roles = {"model": [start]}
         if "ref_logprobs" in inputs and config.reference_mode != "ema":
-            roles["reference"] = [config.ref.load or start, config.ref.lora_adapter_path]
+            has_own = config.lora.adapter_is_model and config.ref.load is None and config.ref.mode is None
+            adapter = config.lora.adapter_path if has_own else config.ref.lora_adapter_path
+            roles["reference"] = [config.ref.load or start, adapter]
         if "teacher_logprobs" in inputs:
             roles["teacher"] = [config.teacher.load, config.teacher.lora_adapter_path]
         if "values" in inputs and config.lora.rank:
