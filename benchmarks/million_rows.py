@@ -15,7 +15,8 @@ from typing import Any
 
 from loguru import logger
 
-from miles_core import RunContext, api
+from miles_core import api
+from miles_core.driver.context import Context
 
 FILES = {"JSON Lines": "rows.jsonl", "CSV": "rows.csv", "Parquet, as verl's": "rows.parquet"}
 BATCH, DRAWN_BEFORE_RESUME = 256, 10_000
@@ -65,7 +66,7 @@ def measure(file: Path) -> dict[str, Any]:
     logger.remove()
     settings = {"model.path": file.parent / "model", "data.path": file, "reward.type": "gsm8k", "train.steps": 1}
     settings |= {"data.shuffle": True, "data.apply_chat_template": True}
-    context = RunContext(api._plan(None, settings, (), api.TRAIN_SLOTS))
+    context = Context(api._plan(None, settings, (), api.TRAIN_SLOTS))
     context.model.render_chat([{"role": "user", "content": "?"}])
     before, started = peak_mib(), time.process_time()
     source = context.parts.one("source").value

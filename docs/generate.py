@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import miles_core
-from miles_core import hookspecs, testing
+from miles_core import testing
 from miles_core.config.reference import reference_page
 from miles_core.config.request import Given
 from miles_core.plugins.discovery import HOOKS, PluginSet
-from miles_core.plugins.provider import SLOTS
+from miles_core.specs import hooks as hookspecs
+from miles_core.specs.providers import SLOTS
 
 _PROTOCOLS = {
     "episode": ["EpisodeFunction"],
@@ -82,14 +83,16 @@ def _code(definitions: list[Any]) -> str:
 
 
 def hooks_page() -> str:
-    parts, offers = [_HOOKS_HEAD], PluginSet().offers
+    parts, candidates = [_HOOKS_HEAD], PluginSet().candidates
     for hook in HOOKS:
         specification = getattr(hookspecs, hook)
         parameters = ", ".join(inspect.signature(specification).parameters)
         parts.append(f"## `{hook}({parameters})`\n\n{inspect.getdoc(specification)}\n")
         for name, slot in SLOTS.items():
             if slot.hook == hook:
-                built_in = ", ".join(f"`{offer.name}`" for offer in offers if offer.slot == name) or "none"
+                built_in = (
+                    ", ".join(f"`{candidate.name}`" for candidate in candidates if candidate.slot == name) or "none"
+                )
                 suite = _SUITES[name]
                 checks = [(test, getattr(suite, test).__doc__) for test in dir(suite) if test.startswith("test_")]
                 parts += [

@@ -1,55 +1,63 @@
 """Miles Core's public API. Plugins import from here and nowhere else. Importing it does not import torch."""
 
-from miles_core.api import RunResult, evaluate, train
 from miles_core.config.schema import Config
 from miles_core.config.settings import setting
-from miles_core.errors import InputError, MilesError, PluginError, WorkerLost
-from miles_core.evaluation.dispatch import EvalPoint, EvalResult, EvalSkip, Evaluator
-from miles_core.hookspecs import hookimpl
+from miles_core.driver.api import RunResult, evaluate, train
 from miles_core.plugins.importing import load_function
-from miles_core.plugins.provider import Command, Provider, Slot
-from miles_core.rollout.context_length import position_limit
-from miles_core.rollout.episodes import Episode, Group, Prompt, Refusal, Sampling, Segment, derive_seed
-from miles_core.rollout.model import ModelInfo, loading_model
-from miles_core.rollout.policy import Policy, Turn
-from miles_core.rollout.protocols import (
+from miles_core.rollout.statistics import describe_rewards
+from miles_core.rollout.verdicts import is_outage
+from miles_core.runtime.event_loop import in_own_thread
+from miles_core.runtime.user_code import awaited
+from miles_core.specs import capabilities
+from miles_core.specs.context import Blobs, RunContext
+from miles_core.specs.hooks import hookimpl
+from miles_core.specs.launcher import Launcher, Rank, WorkerHandle
+from miles_core.specs.loss import Advantage, Correction, Objective, Shaping, TokenLoss
+from miles_core.specs.model import ModelKind, ModelSource
+from miles_core.specs.providers import Command, Provider, Slot
+from miles_core.specs.reporting import EvalPoint, EvalResult, EvalSkip, Evaluator, Observer
+from miles_core.specs.roles import Role, RolePlan, StepBatches
+from miles_core.specs.rollout import (
     Engine,
     EpisodeFunction,
     Filter,
-    Generation,
-    GenerationRequest,
     GroupReward,
+    Player,
+    Policy,
     Reward,
+    Rollouts,
     Schedule,
     Source,
+    Turn,
 )
-from miles_core.rollout.rollouts import Player, Rollouts
-from miles_core.rollout.statistics import describe_rewards
-from miles_core.rollout.verdicts import NoVerdict, is_outage
-from miles_core.run.context import RunContext
-from miles_core.run.events import EvalFinished, Event, GroupsCollected, Observer, PhaseStarted, RunStarted, StepFinished
-from miles_core.training.protocols import (
-    Advantage,
-    Correction,
-    Gap,
-    Launcher,
-    Numerics,
-    Objective,
-    Rank,
-    SequenceLoss,
-    Shaping,
-    TokenLoss,
-    Trainer,
-    Update,
-    WorkerHandle,
-)
-from miles_core.training.sequences import TrainingSequence, balanced
+from miles_core.specs.text import ModelInfo, ParsedReply, Renderer, Tokenized, ToolCall
+from miles_core.specs.trainer import Gap, Numerics, SequenceLoss, Trainer, Update
+from miles_core.specs.weights import Transport, Weights
+from miles_core.storage.pretrained import loading_model, position_limit
+from miles_core.training.learning_rate import learning_rate
 from miles_core.training.tally import Tally
+from miles_core.types.attachments import Attachment, Placeholder, prefix_key
+from miles_core.types.episodes import (
+    Episode,
+    Generation,
+    GenerationRequest,
+    Group,
+    Prompt,
+    Refusal,
+    Sampling,
+    Segment,
+    derive_seed,
+)
+from miles_core.types.errors import InputError, MilesError, NoVerdict, PluginError, WorkerLost
+from miles_core.types.events import EvalFinished, Event, GroupsCollected, PhaseStarted, RunStarted, StepFinished
+from miles_core.types.records import Record
+from miles_core.types.sequences import TrainingSequence, balanced
 from miles_core.version import __version__
-from miles_core.weights.publisher import Transport, Weights
 
 __all__ = [
     "Advantage",
+    "Attachment",
+    "Blobs",
     "Command",
     "Config",
     "Correction",
@@ -73,19 +81,27 @@ __all__ = [
     "Launcher",
     "MilesError",
     "ModelInfo",
+    "ModelKind",
+    "ModelSource",
     "NoVerdict",
     "Numerics",
     "Objective",
     "Observer",
+    "ParsedReply",
     "PhaseStarted",
+    "Placeholder",
     "Player",
     "PluginError",
     "Policy",
     "Prompt",
     "Provider",
     "Rank",
+    "Record",
     "Refusal",
+    "Renderer",
     "Reward",
+    "Role",
+    "RolePlan",
     "Rollouts",
     "RunContext",
     "RunResult",
@@ -97,9 +113,12 @@ __all__ = [
     "Shaping",
     "Slot",
     "Source",
+    "StepBatches",
     "StepFinished",
     "Tally",
     "TokenLoss",
+    "Tokenized",
+    "ToolCall",
     "Trainer",
     "TrainingSequence",
     "Transport",
@@ -109,15 +128,20 @@ __all__ = [
     "WorkerHandle",
     "WorkerLost",
     "__version__",
+    "awaited",
     "balanced",
+    "capabilities",
     "derive_seed",
     "describe_rewards",
     "evaluate",
     "hookimpl",
+    "in_own_thread",
     "is_outage",
+    "learning_rate",
     "load_function",
     "loading_model",
     "position_limit",
+    "prefix_key",
     "setting",
     "train",
 ]

@@ -21,8 +21,8 @@ from runs import Run, small_run, write_rows  # noqa: E402
 from tiny_models import make_model  # noqa: E402
 
 import miles_core  # noqa: E402
-from miles_core import api  # noqa: E402
 from miles_core.cli import main  # noqa: E402
+from miles_core.driver import api  # noqa: E402
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

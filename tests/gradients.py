@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tiny_models import make_uneven_model
 
 from miles_core import Group
-from miles_core.run.assembly import Assembly
+from miles_core.driver.assembly import Assembly
 from miles_core.testing import ScriptedEngine
 from miles_core.testing.bench import Bench, stand_ins
 from miles_core.testing.tiny import load_plain
@@ -94,7 +94,7 @@ async def started(plugins, settings):
     """A run's trainer, with an engine that keeps what it is sent."""
     plugin, choices = stand_ins(engine=(engine := ScriptedEngine()))
     async with Assembly.built(Bench([*plugins, plugin], choices, settings).plan) as run:
-        await run.start(with_trainer=True)
+        await run.start()
         yield run, engine
 
 
@@ -116,16 +116,16 @@ def trained(plugins, settings, steps, load=None, save=None):
                 await run.controller.load(load, version=1)
             metrics = []
             for groups in steps:
-                await run.handover.make_room_for_trainer()
+                await run.offloader.make_room_for_trainer()
                 logged = await run.controller.train(groups, total_steps=9)
                 metrics.append({name: value for name, value in logged.items() if not name.startswith("perf/")})
-                await run.publish()
-            await run.publish()
+                await run.publisher.publish()
+            await run.publisher.publish()
             if save is not None:
                 save.mkdir()
                 await run.controller.save(save)
             with tempfile.TemporaryDirectory() as folder:
-                await run.export_all(Path(folder))
+                await run.exporter.export_all(Path(folder))
                 assert json.loads(Path(folder, "config.json").read_text())["dtype"] == "float32"
                 exported, average = weights_in(Path(folder)), weights_in(Path(folder, "ema"))
                 return Trained(metrics, engine.weights, exported, average, run.config.ema.is_published)

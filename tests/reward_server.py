@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from miles_core.builtin.rewards import remote
+from miles_bundled_graders import remote
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from miles_core import Episode, Group, Prompt, Provider, Sampling, Segment, hookimpl
-from miles_core.plugins.provider import SLOTS
+from miles_core.specs.providers import SLOTS
 from miles_core.testing import FinishedRun
 from miles_core.testing.bench import tiny_settings
 

@@ -7,12 +7,12 @@ import peft
 import pytest
 import torch
 from gradients import ALL_TERMS, assert_same_steps, awkward_groups, make_adapter, trained, weights_in
+from miles_bundled_torch.preparing import as_critic
 from runs import first_logprob_as_reward, plugin, write_rows
 from tiny_models import make_model
 
 import miles_core
 from miles_core import InputError, ModelInfo
-from miles_core.builtin.torch_backend.roles import as_critic
 from miles_core.testing.tiny import load_plain, make_tokenizer, plain_logprobs
 
 TOKENS = [1, 9, 8], [40, 41, 42]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 from runs import plugin_with
 
-from miles_core import InputError, Provider, RunContext, Slot, setting
+from miles_core import InputError, Provider, Slot, setting
+from miles_core.driver.context import Context
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ def test_a_plugin_adds_a_slot_that_others_fill(plan_of):
     owner = kitchen_plugin(miles_oven=lambda: Provider.of(gas))
     other, used = plugin_with(miles_oven=lambda: Provider.of(wood)), {"rollout.episode": "kitchen"}
     assert "oven" not in plan_of({}, owner).config.providers
-    assert RunContext(plan_of(used, owner)).built("oven") == [gas]
-    assert RunContext(plan_of(used, owner, other)).built("oven") == [wood]
-    assert RunContext(plan_of(used | {"kitchen.oven": "gas"}, owner, other)).built("oven") == [gas]
-    assert RunContext(plan_of(used, kitchen_plugin())).built("oven") == []
+    assert Context(plan_of(used, owner)).built("oven") == [gas]
+    assert Context(plan_of(used, owner, other)).built("oven") == [wood]
+    assert Context(plan_of(used | {"kitchen.oven": "gas"}, owner, other)).built("oven") == [gas]
+    assert Context(plan_of(used, kitchen_plugin())).built("oven") == []
     with pytest.raises(InputError, match=r"no hook miles_oven.*MILES_REQUIRES"):
         plan_of({}, other)
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from miles_core import RunContext
+from miles_core.driver.context import Context
 from miles_core.testing import make_sequence
 from miles_core.training.loss import ReducedObjective
-from miles_core.training.sequences import split_into_updates
+from miles_core.training.updates import split_into_updates
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("trl")]
 LENGTH = 9
@@ -57,7 +57,7 @@ def test_the_loss_and_its_gradient(model, plan_of, theirs, ours):
         for i in range(16)
     ]
     (update,) = split_into_updates(sequences, 1, plan.config.loss)
-    shares, metrics = zip(*map(ReducedObjective(RunContext(plan).parts.one("objective")), update), strict=True)
+    shares, metrics = zip(*map(ReducedObjective(Context(plan).parts.one("objective")), update), strict=True)
     assert sum(own["pg_clipfrac"] for own in metrics) > 0.05
     torch.testing.assert_close(sum(shares), expected)
     torch.testing.assert_close(torch.autograd.grad(sum(shares), logprobs), torch.autograd.grad(expected, logprobs))

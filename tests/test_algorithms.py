@@ -7,10 +7,11 @@ import pytest
 import torch
 from runs import plugin
 
-from miles_core import InputError, PluginError, RunContext
+from miles_core import InputError, PluginError
+from miles_core.driver.context import Context
 from miles_core.testing import make_sequence
 from miles_core.training.loss import ReducedObjective, StepLoss, value_loss
-from miles_core.training.sequences import split_into_updates
+from miles_core.training.updates import split_into_updates
 
 PLAIN = {"whiten.enabled": False}
 TEACHER = {"opd.enabled": True, "teacher.load": "unread"}
@@ -20,7 +21,7 @@ TEACHER = {"opd.enabled": True, "teacher.load": "unread"}
 def prepare(plan_of):
     def run(sequences, changes, *plugins, name="advantages"):
         plan = plan_of(changes, *plugins)
-        prepared = StepLoss(RunContext(plan).parts, plan).prepare(sequences)
+        prepared = StepLoss(Context(plan).parts).prepare(sequences)
         return [pytest.approx(getattr(sequence, name).tolist(), abs=1e-5) for sequence in prepared]
 
     return run
@@ -173,7 +174,7 @@ def loss_and_gradient(plan_of):
     def run(changes, ratios, **tensors):
         logprobs = [math.log(ratio) - 3 for ratio in ratios]
         sequence = make_sequence(logprobs, **({"old_logprobs": -3} | tensors))
-        loss, _ = ReducedObjective(RunContext(plan_of(changes)).parts.one("objective"))(sequence)
+        loss, _ = ReducedObjective(Context(plan_of(changes)).parts.one("objective"))(sequence)
         loss.backward()
         return pytest.approx([loss.item(), *sequence.logprobs.grad.tolist()], abs=1e-5)
 
@@ -219,7 +220,7 @@ def test_kl_terms_and_their_unbiased_forms(loss_and_gradient, estimator, value, 
 @pytest.mark.parametrize("changes", [{}, {"kl.unbiased": True}])
 def test_the_default_kl_loss_has_the_gradient_of_the_divergence_on_average(plan_of, changes):
     objective = ReducedObjective(
-        RunContext(plan_of({"kl.use_loss": True, "kl.loss_coef": 0.3} | changes)).parts.one("objective")
+        Context(plan_of({"kl.use_loss": True, "kl.loss_coef": 0.3} | changes)).parts.one("objective")
     )
     logits = torch.tensor([2.0, 0.5, -3.0], requires_grad=True)
     policy, reference = logits.log_softmax(0), torch.tensor([0.2, 0.3, 0.5]).log()

@@ -11,15 +11,15 @@ import types
 
 import pytest
 import torch
+from miles_bundled_torch.engine import TorchEngine
+from miles_bundled_torch.in_process import InProcessWorker
+from miles_bundled_torch.providers import ENGINE, TRAINER
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import plugin_with
 
 from miles_core import EvalResult, GroupsCollected, MilesError, Prompt, Provider, Rank, Refusal, TokenLoss, testing
-from miles_core.builtin.in_process import InProcessWorker
-from miles_core.builtin.torch_backend.engine import TorchEngine
-from miles_core.builtin.torch_backend.providers import ENGINE, TRAINER
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 from miles_core.plugins.discovery import PluginSet
-from miles_core.plugins.provider import SLOTS
+from miles_core.specs.providers import SLOTS
 from miles_core.testing.bench import tiny_settings
 
 SUITES = {suite.slot: suite for name in testing.__all__ if hasattr(suite := getattr(testing, name), "slot")}
@@ -440,7 +440,7 @@ def test_every_slot_has_a_suite_every_check_a_broken_provider_and_every_built_in
     assert failing == {(slot, check) for slot in SUITES for check in checks_of(slot)}
     # These play no episodes, and have tests of their own.
     unplayed = {("schedule", "replay"), ("schedule", "demonstrations")}
-    offered = {(offer.slot, offer.name) for offer in PluginSet().offers} - unplayed
+    offered = {(offer.slot, offer.name) for offer in PluginSet().candidates} - unplayed
     # These need a label, a server or a model of their own, and take the suite in test_graders.py.
     graders = {("reward", "gpqa"), ("reward", "remote_rm"), ("reward", "reward_model")}
     assert offered - graders == {case[:2] for case in BUILT_INS}

@@ -3,11 +3,12 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from miles_bundled_data import source
 from runs import Run, plugin, write_rows
 from tiny_models import make_model
 
-from miles_core import InputError, ModelInfo, RunContext
-from miles_core.builtin.data import source
+from miles_core import InputError, ModelInfo
+from miles_core.driver.context import Context
 from miles_core.testing.tiny import BOS, byte_ids
 
 LONG = "x" * 31
@@ -17,7 +18,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 @pytest.fixture
 def read(plan_of):
     def run(path, changes=None):
-        prompts = RunContext(plan_of({"data.path": path} | (changes or {}))).parts.one("source").value
+        prompts = Context(plan_of({"data.path": path} | (changes or {}))).parts.one("source").value
         return [prompts.draw() for _ in range(len(prompts))]
 
     return run
@@ -154,7 +155,7 @@ def lazily(monkeypatch, plan_of, tmp_path):
     def build(rows, changes=None, *plugins, state=None):
         rows = [{"prompt": row, "label": 1} if isinstance(row, str) else row for row in rows]
         given = {"data.path": write_rows(tmp_path / "rows.jsonl", rows), "data.max_prompt_len": 31}
-        built = RunContext(plan_of(given | (changes or {}), *plugins)).parts.one("source").value
+        built = Context(plan_of(given | (changes or {}), *plugins)).parts.one("source").value
         if state:
             built.load_state_dict(json.loads(json.dumps(state)))
         return built

@@ -7,12 +7,13 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from miles_bundled_data.prompts import Examples
+from miles_bundled_data.settings import DataSettings
 from runs import write_rows
 from tiny_models import make_model
 
-from miles_core import InputError, RunContext
-from miles_core.builtin.data.prompts import Examples
-from miles_core.builtin.data.settings import DataSettings
+from miles_core import InputError
+from miles_core.driver.context import Context
 from miles_core.testing.tiny import BOS, byte_ids, make_tokenizer
 
 CALLS = (
@@ -63,7 +64,7 @@ def source_of(plan_of, own_model, tmp_path):
         path = tmp_path / ("rows.csv" if isinstance(rows, str) else "rows.jsonl")
         path.write_text(rows) if isinstance(rows, str) else write_rows(path, rows)
         plan = plan_of({"data.path": path, "model.path": own_model} | (changes or {}))
-        return RunContext(plan).parts.one("source").value
+        return Context(plan).parts.one("source").value
 
     return build
 

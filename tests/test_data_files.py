@@ -11,13 +11,13 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from miles_bundled_data.formats import json_rows, row
+from miles_bundled_data.prompts import Examples
+from miles_bundled_data.rows import read_rows
+from miles_bundled_data.settings import DataSettings
 from runs import write_rows
 
 from miles_core import InputError
-from miles_core.builtin.data.formats import json_rows, row
-from miles_core.builtin.data.prompts import Examples
-from miles_core.builtin.data.rows import read_rows
-from miles_core.builtin.data.settings import DataSettings
 
 CLEAN = [("What is 2, plus 3?", "5"), ('Caf\u00e9; "two"\nlines', "027"), ("  indented ", "1.10")]
 ROWS = [{"prompt": prompt, "label": label} for prompt, label in CLEAN]

@@ -5,13 +5,14 @@ from collections import Counter
 
 import pytest
 import torch
+from miles_bundled_torch import decoders
+from miles_bundled_torch.placement import choose_threads
+from miles_bundled_torch.sampling import sample, uniform
 from tiny_models import FAST, SLOW, make_model
 
-from miles_core import GenerationRequest, Group, MilesError, Prompt, RunContext, Sampling
-from miles_core.builtin.torch_backend import decoders
-from miles_core.builtin.torch_backend.placement import choose_threads
-from miles_core.builtin.torch_backend.sampling import sample, uniform
-from miles_core.rollout.policy import Policy
+from miles_core import GenerationRequest, Group, MilesError, Prompt, Sampling
+from miles_core.driver.context import Context
+from miles_core.specs.rollout import Policy
 from miles_core.testing.bench import STOP_TOKENS
 from miles_core.testing.tiny import load_plain, plain_distributions, plain_logprobs
 
@@ -24,7 +25,7 @@ def with_engine(plan_of):
 
     def run(use, changes=None):
         async def main():
-            context = RunContext(plan_of(changes))
+            context = Context(plan_of(changes))
             part = context.parts.one("engine")
             await part.value.start()
             try:

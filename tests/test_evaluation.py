@@ -5,12 +5,12 @@ from statistics import fmean
 
 import pytest
 import torch
+from miles_bundled_data.evaluator import pass_at_k
 from runs import as_words, plugin, write_rows
 from safetensors.torch import load_file
 
 import miles_core
 from miles_core import EvalResult, MilesError
-from miles_core.builtin.evaluator import pass_at_k
 
 
 @pytest.fixture

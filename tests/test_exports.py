@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import Run, contents, plugin
 from safetensors.torch import load_file, save_file
 
 from miles_core import MilesError, StepFinished
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
-from miles_core.run import atomic
+from miles_core.storage import atomic
 
 
 def longer(run):

@@ -6,10 +6,10 @@ import weakref
 
 import pytest
 import torch
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import Run, as_words, contents, plugin, plugin_with
 
 from miles_core import InputError, MilesError, Provider, TokenLoss
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 from miles_core.training.controller import TrainerController
 
 PPO = {"loss.advantage": "ppo"}

@@ -9,19 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 from gradients import BARE_GRADIENT, assert_same_steps, awkward_groups, trained
+from miles_bundled_torch import recorded_decoder
+from miles_bundled_torch.arithmetic import Work
+from miles_bundled_torch.decoders import BatchedDecoder
+from miles_bundled_torch.models import CausalModel, fuse_norms
+from miles_bundled_torch.prefix_tree import PrefixTree
+from miles_bundled_torch.sampling import sample
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import plugin
 from tiny_models import FAST, make_uneven_model
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from miles_core import Sampling
-from miles_core.builtin.torch_backend import recorded_decoder
-from miles_core.builtin.torch_backend.arithmetic import Work
-from miles_core.builtin.torch_backend.decoders import BatchedDecoder
-from miles_core.builtin.torch_backend.models import CausalModel, fuse_norms
-from miles_core.builtin.torch_backend.prefix_tree import PrefixTree
-from miles_core.builtin.torch_backend.sampling import sample
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 from miles_core.testing.tiny import load_plain
 
 DTYPES = torch.float32, torch.bfloat16
@@ -129,7 +129,7 @@ def long_tree(scale):
 def test_long_branches_attend_as_whole_sequences_do(loaded, model, device):
     sequences = long_tree(1 if device == "cpu" else 3)
     tree = PrefixTree(sequences, loaded(model, device))
-    states = [torch.randn(1, heads, len(tree.tokens), 8, device=device, requires_grad=True) for heads in (4, 2, 2)]
+    states = [torch.randn(1, heads, len(tree.inputs), 8, device=device, requires_grad=True) for heads in (4, 2, 2)]
     output = tree.attend(0, *states, 0.3).transpose(1, 2)
     attention = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=0.3, enable_gqa=True)
     found = torch.cat([output[:, :, path] for path in tree.paths], 2)
@@ -151,7 +151,7 @@ def test_the_kernels_for_bfloat16_agree(plan_of, model):
 def test_what_attention_keeps_for_its_gradient_grows_with_the_tokens(loaded, model):
     def kept(scale):
         tree, sizes = PrefixTree(long_tree(scale), loaded(model)), {}
-        states = [torch.randn(1, heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
+        states = [torch.randn(1, heads, len(tree.inputs), 8, requires_grad=True) for heads in (4, 2, 2)]
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

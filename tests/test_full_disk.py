@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import Run, as_words, plugin
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from miles_core import MilesError
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 from miles_core.training import recovery
 
 NO_ROOM = errno.ENOSPC, os.strerror(errno.ENOSPC)

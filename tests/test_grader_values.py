@@ -18,11 +18,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from miles_bundled_graders import answers, math
 from runs import read_rows
 
 import miles_core
 from miles_core import testing
-from miles_core.builtin.rewards import answers, math
 from miles_core.testing import make_episode, make_prompt
 
 BOXED = ["math", "deepscaler", "dapo"]

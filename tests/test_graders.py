@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from miles_bundled_graders.choice import MultipleChoice
+from miles_bundled_graders.overlap import WordOverlap
 from reward_server import reward_server
 from runs import episode_of, read_rows, write_rows
 
 import miles_core
 from miles_core import InputError, testing
-from miles_core.builtin.rewards.choice import MultipleChoice
-from miles_core.builtin.rewards.overlap import WordOverlap
 from miles_core.testing import make_episode, make_prompt
 from miles_core.testing.tiny import BOS, byte_ids, make_tokenizer
 

@@ -38,7 +38,7 @@ def test_a_change_to_any_file_of_a_checkpoint_is_found(train):
 
 
 def test_every_block_of_a_file_counts(tmp_path, monkeypatch):
-    from miles_core.run import digests
+    from miles_core.storage import digests
 
     monkeypatch.setattr(digests, "_BLOCK_BYTES", 4)
     variants = [b"", b"aaaabbbbc", b"bbbbaaaac", b"aaaabbbb", b"aaaabbbbd", b"aaaabbxbc"]

@@ -43,7 +43,7 @@ from miles_core import Provider, hookimpl
 
 async def boxes(episode, policy):
     await policy.generate(episode)
-    episode.response = r"\\boxed{\\frac{1}{2}}" if episode.group < 2 else r"\\boxed{9^{9^{9^{9}}}}"
+    episode.response = r"\\boxed{\\sqrt{1/4}}" if episode.group < 2 else r"\\boxed{9^{9^{9^{9}}}}"
 
 @hookimpl
 def miles_rollout():

@@ -13,7 +13,7 @@ from tiny_models import make_model, make_uneven_model
 import miles_core
 from miles_core import InputError
 from miles_core.testing.tiny import load_plain, plain_logprobs
-from miles_core.training.sequences import sequences_of
+from miles_core.types.sequences import sequences_of
 
 LORA = {"lora.rank": 4, "lora.alpha": 8}
 GAP = "train/train_rollout_logprob_max_diff"

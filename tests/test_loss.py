@@ -3,14 +3,16 @@ import random
 
 import pytest
 import torch
+from miles_bundled_algorithms.kl import kl_estimate
 from runs import episode_of, group_of, plugin, segment_of
 
-from miles_core import Group, InputError, PluginError, RunContext, TokenLoss
-from miles_core.builtin.algorithms.kl import kl_estimate
+from miles_core import Group, InputError, PluginError, TokenLoss
 from miles_core.config.schema import LossSettings, OptimizerSettings
+from miles_core.driver.context import Context
 from miles_core.training.learning_rate import learning_rate
 from miles_core.training.loss import ReducedObjective, StepLoss
-from miles_core.training.sequences import sequences_of, split_into_updates
+from miles_core.training.updates import split_into_updates
+from miles_core.types.sequences import sequences_of
 
 CENTRED = {"grpo.divide_by_std": False}
 
@@ -19,7 +21,7 @@ CENTRED = {"grpo.divide_by_std": False}
 def prepare(plan_of):
     def run(sequences, changes=None, *plugins):
         plan = plan_of(changes, *plugins)
-        return StepLoss(RunContext(plan).parts, plan).prepare(sequences)
+        return StepLoss(Context(plan).parts).prepare(sequences)
 
     return run
 
@@ -31,7 +33,7 @@ def advantages(prepare):
 
 @pytest.fixture
 def objective_of(plan_of):
-    return lambda *arguments: ReducedObjective(RunContext(plan_of(*arguments)).parts.one("objective"))
+    return lambda *arguments: ReducedObjective(Context(plan_of(*arguments)).parts.one("objective"))
 
 
 def sequence_with(mask, **tensors):

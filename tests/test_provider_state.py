@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import pytest
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import plugin_with
 
 from miles_core import Provider, Slot, TokenLoss, setting
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 
 MEASURED_LOSS = """
 from miles_core import Provider, TokenLoss, hookimpl

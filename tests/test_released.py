@@ -8,7 +8,7 @@ import pytest
 from released.surface import pinned, surface
 from runs import Run
 
-from miles_core.run.checkpoints import FORMAT_VERSION
+from miles_core.storage.checkpoints import FORMAT_VERSION
 
 RELEASED = Path(__file__).with_name("released")
 

@@ -6,7 +6,8 @@ import pytest
 from reward_server import reward_server
 from runs import episode_of
 
-from miles_core import Group, InputError, RunContext
+from miles_core import Group, InputError
+from miles_core.driver.context import Context
 
 FAILURES = [(500, ""), (502, ""), (504, ""), (403, ""), (302, ""), (None, "")]
 FAILURES += [(200, "<html>"), (200, '{"error": "oops"}'), (200, '"high"'), (200, "[" * 5000)]
@@ -33,7 +34,7 @@ def grade(server, plan_of):
         return episodes
 
     def run(*replies, changes=None):
-        rewards = RunContext(plan_of({"remote_rm.url": server.url} | (changes or {}))).rewards
+        rewards = Context(plan_of({"remote_rm.url": server.url} | (changes or {}))).rewards
         return asyncio.run(in_turn(rewards, [episode_of(r) if isinstance(r, str) else r for r in replies]))
 
     return run

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from miles_bundled_monitoring.report.spans import response_spans
 from reports import make_run, runs_in, sample
 from runs import contents
 
-from miles_core.builtin.report.spans import response_spans
 from miles_core.testing.tiny import byte_ids
 
 STEPS = [{"step": step, "rollout/reward_mean": step / 8} for step in (1, 2, 3)]

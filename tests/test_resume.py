@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 import torch
+from miles_bundled_torch import optimizer
 from runs import Run, as_words, contents, plugin, plugin_with, write_rows
 from safetensors.torch import load_file
 from tiny_models import make_model
 
 from miles_core import InputError, MilesError, Provider
-from miles_core.builtin.torch_backend import optimizer
-from miles_core.run import atomic
-from miles_core.run.checkpoints import FORMAT_VERSION
-from miles_core.run.folder import RunFolder
+from miles_core.storage import atomic
+from miles_core.storage.checkpoints import FORMAT_VERSION
+from miles_core.storage.folder import RunFolder
 
 EVERY_STEP = {"run.save_interval": 1, "run.keep_checkpoints": 99}
 

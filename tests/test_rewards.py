@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from miles_bundled_graders.math import MathReward, MathSettings
+from miles_bundled_graders.numbers import FinalInteger, LastNumber, label_number
 from runs import episode_of, plugin, write_rows
 
 from miles_core import InputError
-from miles_core.builtin.rewards.math import MathReward, MathSettings
-from miles_core.builtin.rewards.numbers import FinalInteger, LastNumber, label_number
 from miles_core.testing import ScriptedPolicy, make_episode, make_prompt, score
 
 POWER_TOWER = r"\boxed{9^{9^{9^{9}}}}"

@@ -10,9 +10,9 @@ from tiny_models import make_model
 
 import miles_core
 from miles_core import InputError
-from miles_core.config.roles import AverageSettings
+from miles_core.config.models import EmaSettings
 from miles_core.testing.tiny import load_plain, plain_logprobs
-from miles_core.training.sequences import sequences_of
+from miles_core.types.sequences import sequences_of
 
 EMA = {"ema.enabled": True, "ema.decay_init": 0.9, "ema.decay_flat_steps": 1, "ema.decay_ramp": 0.3}
 PUBLISHED = EMA | {"ema.rollout_weights": "ema"}
@@ -33,7 +33,7 @@ class Recording:
 
 
 def test_the_decay_is_flat_then_rises_from_zero():
-    settings = AverageSettings(decay_init=0.9, decay_flat_steps=2, decay_ramp=0.2, decay_max=0.5)
+    settings = EmaSettings(decay_init=0.9, decay_flat_steps=2, decay_ramp=0.2, decay_max=0.5)
     assert [settings.decay(step) for step in range(1, 7)] == pytest.approx([0.9, 0.9, 0.2, 0.4, 0.5, 0.5])
 
 

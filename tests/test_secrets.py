@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 import yaml
 from loguru import logger
+from miles_bundled_monitoring.run_files import shareable_settings
 from reward_server import reward_server
 from runs import as_words, contents, plugin
 
-from miles_core import InputError, MilesError, RunContext, api, redaction
-from miles_core.builtin.run_files import shareable_settings
+from miles_core import InputError, MilesError, api, redaction
+from miles_core.driver.context import Context
 
 KEY = "k3y-0f-the-judge"
 
@@ -87,7 +88,7 @@ def test_python_gets_no_key_in_its_log_or_its_traceback(train, tmp_path):
 
 def test_functions_get_the_real_values(plan_of):
     url = f"http://127.0.0.1/?key={KEY}"
-    assert RunContext(plan_of({"remote_rm.url": url})).flags["--rm-url"] == url
+    assert Context(plan_of({"remote_rm.url": url})).flags["--rm-url"] == url
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@ import asyncio
 import signal
 
 import pytest
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import plugin, plugin_with
 
 import miles_core
 from miles_core import EvalResult, EvalSkip, Provider, StepFinished
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 from miles_core.testing import ScriptedEngine
 
 BACKGROUND = {"eval.mode": "snapshot", "eval.interval": 1, "train.steps": 3}

@@ -1,6 +1,7 @@
 """Users' code cannot keep a run from stopping with a checkpoint, or its process from ending."""
 
 import asyncio
+import multiprocessing
 import os
 import pty
 import select
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -95,7 +97,7 @@ def test_rewards_that_are_stuck_in_threads_leave_room_for_the_next(train, monkey
         await asyncio.to_thread(released.wait, 600 * (episode.group == 0))
         return episode.index
 
-    monkeypatch.setattr("miles_core.run.event_loop._LAST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("miles_core.runtime.event_loop._LAST_WAIT_SECONDS", 0)
     changes = {"rollout.n_samples": 40, "rollout.batch_size": 1, "train.steps": 1, "reward.timeout": 1}
     try:
         assert train(changes, plugin("reward", reward)).trained_rows == [1]
@@ -118,10 +120,42 @@ def test_the_checkpoint_does_not_wait_for_a_slow_clean_up(train, tmp_path, monke
                 saved_meanwhile.append(saved)
 
     saved_meanwhile = []
-    monkeypatch.setattr("miles_core.run.stopping._CLEAN_UP_SECONDS", 0.1)
+    monkeypatch.setattr("miles_core.runtime.stopping._CLEAN_UP_SECONDS", 0.1)
     train({"run.save": "run"}, plugin("episode", slow_to_close))
     assert saved_meanwhile == [True]
 
 
 def test_an_observer_that_exits_does_not_end_the_run(train):
     assert len(train(None, plugin("observer", lambda event: sys.exit(0))).steps) == 2
+
+
+def test_a_stop_breaks_off_a_reward_that_blocks_again_as_it_cleans_up(train):
+    released, outlasted = threading.Event(), []
+
+    def in_own_pool(episode):
+        if episode.group == 2:
+            signal.raise_signal(signal.SIGTERM)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(lambda: outlasted.append(not released.wait(60))).result()
+        return episode.index
+
+    run = train(None, plugin("reward", in_own_pool))
+    released.set()
+    assert (run.checkpoints, any(outlasted)) == (["step-000001"], False)
+
+
+def test_a_process_that_a_reward_forks_can_be_terminated(train):
+    forks = multiprocessing.get_context("fork")
+
+    def with_time_limit(episode):
+        is_running = forks.Event()
+        child = forks.Process(target=lambda: (is_running.set(), time.sleep(60)))
+        child.start()
+        is_running.wait()
+        child.terminate()
+        child.join(10)
+        child.kill()
+        return child.exitcode
+
+    run = train({"train.steps": 1, "rollout.batch_size": 1}, plugin("reward", with_time_limit))
+    assert {sample["reward"] for sample in run.samples} == {-signal.SIGTERM}

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from miles_bundled_monitoring.trackers import observer
 from processes import wait_until
 from runs import as_words, contents, plugin, read_rows, write_rows
 
 from miles_core import EvalResult, RunStarted, StepFinished
-from miles_core.builtin.trackers import observer
 from miles_core.testing import build
 
 BOTH = {"tensorboard.enabled": True, "wandb.enabled": True}

@@ -6,17 +6,17 @@ from statistics import mean, stdev
 import pytest
 import torch
 from gradients import ALL_TERMS, BARE_GRADIENT, TEMPERATURE, awkward_groups
+from miles_bundled_torch import prefix_tree, tree_attention
+from miles_bundled_torch.optimizer import MasterOptimizer
 from runs import episode_of, segment_of
 from safetensors.torch import load_file
 from tiny_models import FAST, SLOW, make_model
 
 from miles_core import Group, InputError, MilesError, Rank
-from miles_core.builtin.torch_backend import prefix_tree, tree_attention
-from miles_core.builtin.torch_backend.optimizer import MasterOptimizer
-from miles_core.run.assembly import Assembly
+from miles_core.driver.assembly import Assembly
 from miles_core.testing.tiny import load_plain, plain_distributions, plain_logprobs
-from miles_core.training.sequences import sequences_of
 from miles_core.training.worker import Worker
+from miles_core.types.sequences import sequences_of
 
 
 def plain_loss(model, episodes, groups, per_token=False, reference=None, old=None, clip=(0.2, 0.2)):
@@ -52,7 +52,7 @@ def one_step(plan_of, tmp_path):
     def run(groups, changes, *plugins):
         async def main():
             async with Assembly.built(plan_of(changes, *plugins)) as parts:
-                await parts.start(with_trainer=True)
+                await parts.start()
                 metrics = await parts.controller.train(groups, total_steps=1)
                 return metrics, load_plain(await parts.export(tmp_path / "after"))
 

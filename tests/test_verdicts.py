@@ -4,7 +4,9 @@ import asyncio
 import errno
 import math
 import re
+import signal
 import socket
+import statistics
 import subprocess
 import sys
 import urllib.error
@@ -14,7 +16,7 @@ import pytest
 from environments import ROOT
 from runs import Run, plugin, plugin_with
 
-from miles_core import Generation, Group, NoVerdict, PluginError, Provider, Segment, is_outage
+from miles_core import Generation, Group, NoVerdict, PluginError, Provider, Segment, evaluate, is_outage
 from miles_core.testing import ScriptedEngine, ScriptedPolicy, make_episode, make_prompt, score
 from miles_core.testing.bench import Bench
 
@@ -201,6 +203,71 @@ def test_an_engine_that_only_interrupts_ends_the_run(train, monkeypatch):
             assert len(self.exchanges) < 1000
             return Generation([], [], "interrupted")
 
-    monkeypatch.setattr("miles_core.rollout.policy._RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("miles_core.rollout.sampler._RETRY_SECONDS", (0, 0))
     with pytest.raises(PluginError, match=r"engine 'mine'.*`interrupted` with no token 3 times"):
         train(None, plugin("engine", Idle()))
+
+
+def test_a_reward_that_must_compare_still_finds_the_reply_that_breaks_it():
+    class Standardised:
+        def score_group(self, episodes):
+            numbers = [int(episode.answer) for episode in episodes]
+            return [(number - statistics.mean(numbers)) / statistics.stdev(numbers) for number in numbers]
+
+    assert scored(Standardised(), ["x", "1", "y", "3", "5"]) == [-1, -1, -1, 0, 1]
+
+
+@pytest.mark.parametrize("terms", [{"length": 1, "number": 1}, {"number": 1, "length": 1}])
+def test_making_one_reward_raise_is_no_way_out_of_anothers_penalty(terms):
+    def length(episode):
+        return -len(episode.answer)
+
+    def number(episode):
+        return int(episode.answer)
+
+    both = plugin_with(miles_reward=lambda: [Provider.of(own, default=False) for own in (length, number)])
+    assert scored(None, ["1", "xxxxx"], settings={"plugins": [both], "reward.terms": terms}) == [0, -5]
+
+
+def test_an_evaluation_keeps_the_penalty_of_an_episode_that_raises(settings, prompts):
+    async def game(episode, policy):
+        await policy.generate(episode)
+        episode.reward = -5 if episode.prompt.row else 0
+        if episode.prompt.row:
+            raise IllegalMove
+
+    given = {"model.path": settings["model.path"], "eval_sets.paths": {"s": str(prompts)}}
+    metrics = evaluate(settings=given | {"eval_sets.max_response_len": 2}, plugins=[plugin("episode", game)])
+    assert metrics["eval/s"] == -35 / 8
+
+
+def test_what_a_library_for_time_limits_raises_is_a_wrong_answer():
+    class TimedOut(BaseException):
+        pass
+
+    assert scored(lambda episode: raising(TimedOut())() if episode.index else 1, ["a", "b"]) == [1, 0]
+
+
+def test_a_reward_keeps_its_own_alarm():
+    def spin(episode):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        try:
+            while episode.index:
+                pass
+        except IllegalMove:
+            return -1
+        return 1
+
+    earlier = signal.signal(signal.SIGALRM, raising(IllegalMove()))
+    try:
+        assert scored(spin, ["a", "b"]) == [1, -1]
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
+
+
+def test_a_search_that_finds_nothing_in_a_thread_is_a_wrong_answer(train):
+    async def first_match(episode):
+        return await asyncio.to_thread(next, iter([1][: episode.index]))
+
+    run = train(ONE_STEP | {"reward.timeout": 20}, plugin("reward", first_match))
+    assert [sample["reward"] for sample in run.samples] == [0, 1, 1, 1] * 2

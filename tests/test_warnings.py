@@ -4,15 +4,15 @@ from statistics import fmean
 
 import pytest
 import torch
+from miles_bundled_monitoring.symptoms import Warnings
+from miles_bundled_torch.engine import TorchEngine
+from miles_bundled_torch.processes.child import portable
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import as_words, episode_of, group_of, plugin, segment_of
 
 from miles_core import Group, GroupsCollected, PluginError, Segment, StepFinished
-from miles_core.builtin.processes.child import portable
-from miles_core.builtin.symptoms import Warnings
-from miles_core.builtin.torch_backend.engine import TorchEngine
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
-from miles_core.errors import blame
 from miles_core.rollout.statistics import rollout_metrics
+from miles_core.types.errors import blame
 
 GAP, PROBE = "train/train_rollout_logprob_abs_diff", "weights/probe_logprob_max_diff"
 ASYNC = {"plugins": ["fully_async"]}

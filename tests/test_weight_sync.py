@@ -3,12 +3,12 @@ import dataclasses
 
 import pytest
 import torch
+from miles_bundled_torch.engine import TorchEngine
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import plugin
 
 from miles_core import Generation, InputError, MilesError
-from miles_core.builtin.torch_backend.engine import TorchEngine
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
-from miles_core.run.assembly import Assembly
+from miles_core.driver.assembly import Assembly
 from miles_core.testing import ScriptedEngine
 from miles_core.testing.bench import tiny_settings
 
@@ -63,7 +63,7 @@ def test_an_update_that_claims_success_and_changes_nothing_shows_in_the_gap(trai
 def test_the_version_is_returned_once_and_only_the_loop_hands_it_on(plan_of):
     async def main():
         async with Assembly.built(plan_of()) as run:
-            await run.start(with_trainer=True)
+            await run.start()
             run.controller.version = 7
             async with run.policy.paused():
                 return await run.controller.update_weights(), await run.controller.update_weights(), run.policy.version
@@ -176,9 +176,9 @@ def test_an_offloaded_trainer_holds_no_gpu_memory(plan_of):
     async def main():
         plan = plan_of({"model.device": "cuda", "offload.train": True}, plugin("engine", ScriptedEngine()))
         async with Assembly.built(plan) as run:
-            await run.start(with_trainer=True)
+            await run.start()
             offloaded = torch.cuda.memory_allocated()
-            await run.handover.make_room_for_trainer()
+            await run.offloader.make_room_for_trainer()
             return torch.cuda.memory_allocated() - offloaded
 
     # The tiny model's weights in float32 and in bfloat16.

@@ -8,9 +8,9 @@ import importlib_metadata
 
 from miles_core.cli.listing import each_plugin
 from miles_core.cli.terminal import printable
-from miles_core.errors import InputError, describe
-from miles_core.plugins.discovery import Offer
-from miles_core.version import API_VERSION
+from miles_core.plugins.discovery import Candidate
+from miles_core.types.errors import InputError, describe
+from miles_core.version import API_VERSION, __version__
 
 
 def examine(requested: list[str]) -> bool:
@@ -18,16 +18,18 @@ def examine(requested: list[str]) -> bool:
     faults: list[str] = []
     _section("Machine", [f"Python {platform.python_version()} ({sys.executable})", platform.platform()])
     _section("Devices", _devices(faults))
+    _section(f"miles-core {__version__}", _requirements("miles-core", faults))
     backends = []
     for name, loaded in each_plugin(requested):
         if isinstance(loaded, InputError):
             faults.append(str(loaded))
             continue
-        plugin = loaded.plugins[-1]
-        _section(str(plugin).replace("plugin", "Plugin", 1), _requirements(plugin.package, faults))
-        for offer in loaded.offers:
-            if offer.plugin is plugin and (offer.provider.lacks or offer.rules.hook == "miles_backend"):
-                backends.append(f"{offer.slot} {offer.name} ({name}): {_lacks(offer, faults)}")
+        plugin, plugins = loaded
+        if not plugin.is_bundled:
+            _section(str(plugin).replace("plugin", "Plugin", 1), _requirements(plugin.package, faults))
+        for candidate in plugins.candidates:
+            if candidate.plugin is plugin and (candidate.provider.lacks or candidate.rules.hook == "miles_backend"):
+                backends.append(f"{candidate.slot} {candidate.name} ({name}): {_lacks(candidate, faults)}")
     _section("Backends", backends)
     _section("Faults" if faults else f"No faults. The plugin API version is {API_VERSION}.", faults)
     return not faults
@@ -73,9 +75,9 @@ def _requirements(package: str, faults: list[str]) -> list[str]:
     return lines
 
 
-def _lacks(offer: Offer, faults: list[str]) -> str:
+def _lacks(candidate: Candidate, faults: list[str]) -> str:
     try:
-        return " ".join(offer.provider.lacks() if offer.provider.lacks else ()) or "ready"
+        return " ".join(candidate.provider.lacks() if candidate.provider.lacks else ()) or "ready"
     except Exception as error:
-        faults.append(f"The {offer} could not check itself: {describe(error)}")
+        faults.append(f"The {candidate} could not check itself: {describe(error)}")
         return "unknown"

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from loguru import logger
 
-from miles_core import api
 from miles_core.cli.doctor import examine
 from miles_core.cli.listing import list_plugins
 from miles_core.cli.new_plugin import new_plugin
@@ -23,13 +22,14 @@ from miles_core.config.flags import CommandLine
 from miles_core.config.reference import help_text
 from miles_core.config.request import Given, Request
 from miles_core.config.schema import CORE_SECTIONS
-from miles_core.errors import InputError, describe, foreign_cause, suggestion, with_memory_advice
+from miles_core.driver import api
+from miles_core.driver.context import Context
 from miles_core.plugins.discovery import PluginSet, sections_named
 from miles_core.plugins.plan import Plan
-from miles_core.plugins.provider import Command
-from miles_core.run.context import RunContext
-from miles_core.run.event_loop import run_on_own_loop
+from miles_core.runtime.event_loop import run_on_own_loop
+from miles_core.specs.providers import Command
 from miles_core.training.loss import StepLoss
+from miles_core.types.errors import InputError, describe, foreign_cause, suggestion, with_memory_advice
 from miles_core.version import __version__
 
 _CORE_COMMANDS = {
@@ -126,8 +126,13 @@ def _dispatch(words: list[str]) -> int:
     usage = " ".join(command.arguments) if command else f"[CONFIG.yaml | {' | '.join(recipe_names())}]"
     if line.help:
         sections = {section for section, (_, slot) in CORE_SECTIONS.items() if slot is None or slot in slots}
-        filled = {*slots, *(added for offer in plugins.offers if offer.slot in slots for added in offer.plugin.slots)}
-        sections |= {section for offer in plugins.offers if offer.slot in filled for section in offer.sections}
+        filled = {
+            *slots,
+            *(added for candidate in plugins.candidates if candidate.slot in slots for added in candidate.plugin.slots),
+        }
+        sections |= {
+            section for candidate in plugins.candidates if candidate.slot in filled for section in candidate.sections
+        }
         print(f"usage: miles {name} {usage} {_OPTIONS}\n\n{commands[name]}\n{_COMMON_FLAGS}")
         print(help_text(plugins.catalog, sections | also_read))
         return 0
@@ -154,7 +159,7 @@ def _report(name: str, line: CommandLine) -> int:
 
 
 def _base_request(line: CommandLine) -> Request:
-    """The config file or recipe. `--load DIR` with no model brings the config of that run."""
+    """Read the config file or recipe. `--load DIR` with no model brings the config of that run."""
     request = Request()
     options = dict(line.options)
     load = options.get("--load") or options.get("run.load")
@@ -170,10 +175,10 @@ def _base_request(line: CommandLine) -> Request:
 def _run(name: str, command: Command | None, line: CommandLine, plan: Plan) -> int:
     if line.dry_run:
         if name == "train":
-            StepLoss(RunContext(plan).parts, plan)
+            StepLoss(Context(plan).parts)
         print(plan.to_yaml(), end="")
     elif command is not None:
-        run_on_own_loop(_run_command(command, line.arguments, RunContext(plan)))
+        run_on_own_loop(_run_command(command, line.arguments, Context(plan)))
     elif name == "eval":
         print(json.dumps(api.run_evaluation(plan)))
     elif stopped_by := api.run_training(plan).stopped_by:
@@ -181,7 +186,7 @@ def _run(name: str, command: Command | None, line: CommandLine, plan: Plan) -> i
     return 0
 
 
-async def _run_command(command: Command, arguments: list[str], context: RunContext) -> None:
+async def _run_command(command: Command, arguments: list[str], context: Context) -> None:
     try:
         await command.run(arguments, context)
     finally:

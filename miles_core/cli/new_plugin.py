@@ -10,9 +10,10 @@ from typing import NoReturn
 
 from miles_core.cli.terminal import printable
 from miles_core.config.request import Given
-from miles_core.errors import InputError
-from miles_core.plugins.discovery import BUILTIN, PluginSet
-from miles_core.run import atomic
+from miles_core.plugins.discovery import PluginSet
+from miles_core.plugins.plan import BUILTIN
+from miles_core.storage import atomic
+from miles_core.types.errors import InputError
 from miles_core.version import API_VERSION, __version__
 
 HOOKS = ("rollout", "reward", "loss", "filter", "eval", "weight-sync")
@@ -57,14 +58,14 @@ def _files(name: str, hook: str) -> dict[str, str]:
     exec(compile(source, name, "exec", dont_inherit=True), vars(module))
     try:
         if name == BUILTIN:
-            raise InputError("That is the built-in plugin.")
+            raise InputError("In a saved config, it stands for the core.")
         plugins = PluginSet([Given(module)])
     except InputError as error:
         raise InputError(f"The name {name} is taken. {error}") from None
     settings = [
         f"| `{s.flag}` | `{s.key}` | `{s.default!r}` | {s.help} |" for s in plugins.catalog.sections[name].settings
     ]
-    described = {"summary": module.__doc__, "slot": plugins.offers[-1].slot, "settings": "\n".join(settings)}
+    described = {"summary": module.__doc__, "slot": plugins.candidates[-1].slot, "settings": "\n".join(settings)}
     return {
         "pyproject.toml": fill("pyproject.toml", **described),
         "README.md": fill("README.md", **described),

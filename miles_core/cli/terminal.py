@@ -7,7 +7,7 @@ from typing import Any
 
 from loguru import logger
 
-from miles_core.redaction import redact
+from miles_core.types.redaction import redact
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

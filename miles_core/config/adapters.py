@@ -12,7 +12,7 @@ from loguru import logger
 
 from miles_core.config.request import Request
 from miles_core.config.schema import Config
-from miles_core.errors import InputError, describe
+from miles_core.types.errors import InputError, describe
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_KEYS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from miles_core.config.schema import CORE_SECTIONS
 from miles_core.config.settings import Setting, settings_of
-from miles_core.errors import InputError
+from miles_core.types.errors import InputError
 
 RESERVED_FLAGS = ("--plugin", "--help", "--dry-run", "--version")
 

@@ -3,7 +3,7 @@
 from loguru import logger
 
 from miles_core.config.schema import Config
-from miles_core.errors import InputError
+from miles_core.types.errors import InputError
 
 
 def check_config(config: Config) -> None:
@@ -13,12 +13,9 @@ def check_config(config: Config) -> None:
     if "objective" in config.providers:
         _check_training(config)
         _check_offloading(config)
-        _check_roles(config)
 
 
 def _check_sampling(config: Config) -> None:
-    if config.model.path is None:
-        raise InputError("No model is chosen. Give --hf-checkpoint, or try `miles train quickstart`.")
     if config.rollout.top_k == 0:
         raise InputError("--rollout-top-k must be positive, or -1 for all tokens.")
     if "" in config.rollout.stop:
@@ -43,24 +40,12 @@ def _check_offloading(config: Config) -> None:
         )
 
 
-def _check_roles(config: Config) -> None:
-    mode, ema = config.ref.mode, config.ema
-    if mode == "lora_base" and not config.lora.rank:
-        raise InputError("--ref-mode lora_base needs --lora-rank.")
-    if mode == "ema" and not ema.enabled:
-        raise InputError("--ref-mode ema needs --use-ema.")
-    if ema.enabled and mode != "ema" and not ema.is_published:
-        raise InputError(
-            "--use-ema is set, but nothing reads the average. Add --rollout-weights ema or --ref-mode ema."
-        )
-    if config.debug.rollout_only and config.lora.adapter_path:
-        raise InputError("--debug-rollout-only has no trainer to apply --lora-adapter-path. Give a merged model.")
-
-
 def _check_training(config: Config) -> None:
     rollout, train = config.rollout, config.train
     if config.debug.rollout_only and config.train_only:
         raise InputError("--debug-rollout-only excludes --debug-train-only and --load-debug-rollout-data.")
+    if config.debug.rollout_only and config.lora.adapter_path:
+        raise InputError("--debug-rollout-only has no trainer to apply --lora-adapter-path. Give a merged model.")
     if train.steps is None and train.epochs is None:
         raise InputError("The run has no end. Give --num-rollout or --num-epoch.")
     if train.logprob_chunk_size == 0:

@@ -11,7 +11,7 @@ from loguru import logger
 
 from miles_core.config.limits import MAX_BYTES, Size, check_depth
 from miles_core.config.saving import escaped
-from miles_core.errors import InputError, suggestion
+from miles_core.types.errors import InputError, suggestion
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 # YAML 1.1 reads 010 as 8, and 1:30 as 90.

@@ -11,7 +11,7 @@ from miles_core.config.files import parse_yaml
 from miles_core.config.request import Given
 from miles_core.config.settings import Setting
 from miles_core.config.upstream import ALWAYS_ON, PLUGIN_ALIASES, advice_for
-from miles_core.errors import InputError, suggestion
+from miles_core.types.errors import InputError, suggestion
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)=(.*)", re.DOTALL)
 _TO_GIVE_SEVERAL = {

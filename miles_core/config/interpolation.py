@@ -12,8 +12,8 @@ from omegaconf.grammar_parser import parse
 
 from miles_core.config.limits import MAX_CHAIN, Size, check_depth
 from miles_core.config.saving import FromEnvironment
-from miles_core.errors import InputError
-from miles_core.redaction import HIDDEN
+from miles_core.types.errors import InputError
+from miles_core.types.redaction import HIDDEN
 
 # References to shorter texts cannot add up to much, as there is a limit on references.
 _SHORT_TEXT = 1000

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from miles_core.errors import InputError
+from miles_core.types.errors import InputError
 
 MAX_BYTES = MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 32

@@ -9,7 +9,7 @@ from loguru import logger
 
 from miles_core.config.files import RECIPES, find_config, read_config
 from miles_core.config.saving import plain
-from miles_core.errors import InputError
+from miles_core.types.errors import InputError
 
 
 @dataclass(frozen=True)

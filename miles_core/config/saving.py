@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from miles_core.config.settings import Setting
-from miles_core.redaction import HIDDEN, LIKELY_SECRET, SECRET_NAME, URL, hide_urls, remember, remember_urls
+from miles_core.types.redaction import HIDDEN, LIKELY_SECRET, SECRET_NAME, URL, hide_urls, remember, remember_urls
 
 _READ = "\ue000"
 _VARIABLE = re.compile(r"oc\.env\s*:\s*['\"]?(\w+)")

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from miles_core.config.roles import AverageSettings, CriticSettings, LoraSettings, ReferenceSettings, TeacherSettings
+from miles_core.config.models import CriticSettings, EmaSettings, LoraSettings, ReferenceSettings, TeacherSettings
 from miles_core.config.settings import Condition, setting
-from miles_core.errors import InputError
-from miles_core.redaction import redact
+from miles_core.types.errors import InputError
+from miles_core.types.redaction import redact
 
 S = TypeVar("S")
 
@@ -35,6 +35,9 @@ class ModelSettings:
         choices=("auto", "float32", "bfloat16"),
     )
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", flag="--device")
+    kind: str | None = setting(None, "The provider that says what kind of policy it is. Unset: language.", fixed=True)
+    renderer: str | None = setting(None, "The provider that turns chats into tokens, and replies into their parts.")
+    roles: tuple[str, ...] = setting((), "Roles to add: models beside it, or other sources of loss inputs.")
     numerics: str | None = setting(None, "The provider of the model's arithmetic. Unset: torch's own.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.", flag="--trust-remote-code")
 
@@ -329,7 +332,7 @@ CORE_SECTIONS: dict[str, tuple[type, str | None]] = {
     "teacher": (TeacherSettings, "objective"),
     "critic": (CriticSettings, "objective"),
     "lora": (LoraSettings, "trainer"),
-    "ema": (AverageSettings, "trainer"),
+    "ema": (EmaSettings, "trainer"),
     "optim": (OptimizerSettings, "objective"),
     "train": (TrainSettings, "objective"),
     "weights": (WeightSettings, "transport"),
@@ -342,7 +345,7 @@ CORE_SECTIONS: dict[str, tuple[type, str | None]] = {
 
 @dataclass(frozen=True)
 class Config:
-    """Everything that a run was asked to do."""
+    """A config holds everything that a run was asked to do."""
 
     model: ModelSettings
     rollout: RolloutSettings
@@ -353,7 +356,7 @@ class Config:
     teacher: TeacherSettings
     critic: CriticSettings
     lora: LoraSettings
-    ema: AverageSettings
+    ema: EmaSettings
     optim: OptimizerSettings
     train: TrainSettings
     weights: WeightSettings
@@ -362,20 +365,20 @@ class Config:
     run: RunSettings
     debug: DebugSettings
     providers: Mapping[str, tuple[str, ...]]
-    """The names of the chosen providers, by slot."""
+    """It holds the names of the chosen providers, by slot."""
     sections: Mapping[str, Any]
-    """Every section that this run reads, by name, the providers' included."""
+    """It holds every section that this run reads, by name, the providers' included."""
     stored: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """By key, the settings of the checkpoint in --load, or else of a config that a run saved. A check can let these
+    """It holds the settings of the checkpoint in --load, or else of a config that a run saved. A check can let these
     pass, so that a stored run goes on with what a new one is refused."""
 
     @staticmethod
     def redact(text: str) -> str:
-        """The text without the run's secrets, for what a provider writes itself. Errors and the log need no call."""
+        """Remove the run's secrets from a text that a provider writes itself. Errors and the log need no call."""
         return redact(text)
 
     def section(self, settings_class: type[S]) -> S:
-        """The section of that class. A provider names the classes of others in `reads`."""
+        """Return the section of that class. A provider names the classes of others in `reads`."""
         for section in self.sections.values():
             if type(section) is settings_class:
                 return section
@@ -394,5 +397,5 @@ class Config:
 
     @property
     def train_only(self) -> bool:
-        """Never under `miles eval`, which may be given the config of such a run."""
+        """It is never true under `miles eval`, which may be given the config of such a run."""
         return "schedule" in self.providers and (self.debug.train_only or self.debug.load_rollout_data is not None)

@@ -9,17 +9,15 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from miles_core.config.limits import Size
-from miles_core.errors import InputError
-
-if TYPE_CHECKING:
-    from miles_core.config.schema import Config
+from miles_core.types.errors import InputError
 
 T = TypeVar("T")
 Kind = Literal["plain", "input_path", "output_path", "dotted_path"]
-Condition = tuple[str, Callable[["Config"], bool]]
+Condition = tuple[str, Callable[[Any], bool]]
+"""It says in words, and as a test of the `Config`, when a setting is read."""
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -103,7 +101,7 @@ class Setting:
         """It takes every flag that begins like its own."""
         return self.flag.endswith("-*")
 
-    def is_read(self, config: Config) -> bool:
+    def is_read(self, config: Any) -> bool:
         return self.only_if is None or self.only_if[1](config)
 
     def convert(self, value: Any) -> Any:

@@ -5,48 +5,20 @@ from __future__ import annotations
 import math
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from loguru import logger
 
-from miles_core.deadlines import deadline
-from miles_core.errors import MilesError, foreign_cause
 from miles_core.plugins.parts import Part
-from miles_core.rollout.episodes import Group
-from miles_core.rollout.rollouts import Player
-from miles_core.run.write_errors import writing
-from miles_core.user_code import call_unblocked
-
-
-@dataclass(frozen=True)
-class EvalPoint:
-    step: int
-    player: Player
-    """Plays groups on these weights."""
-    snapshot: Callable[[], Awaitable[Path]]
-    """Gives a Hugging Face folder of these weights, which lasts until the evaluators have returned."""
-    folder: Path | None = None
-    """That folder, under --eval-mode snapshot, where it is written beforehand."""
-
-
-class EvalSkip(Exception):
-    """Raise it with a reason of a word or two to log `eval/skipped_REASON` in place of a result."""
-
-
-@dataclass(frozen=True)
-class EvalResult:
-    metrics: Mapping[str, float]
-    """Logged as `eval/NAME`."""
-    groups: Mapping[str, list[Group]] = field(default_factory=dict)
-    """What was played, by set, for observers."""
-
-
-class Evaluator(Protocol):
-    def __call__(self, point: EvalPoint, /) -> EvalResult | Awaitable[EvalResult]: ...
+from miles_core.runtime.deadlines import deadline
+from miles_core.runtime.user_code import call_unblocked
+from miles_core.specs.reporting import EvalPoint, EvalResult, EvalSkip, Evaluator
+from miles_core.specs.rollout import Player
+from miles_core.storage.write_errors import writing
+from miles_core.types.episodes import Group
+from miles_core.types.errors import MilesError, foreign_cause
 
 
 class Evaluation:
@@ -65,7 +37,7 @@ class Evaluation:
     async def run(
         self, step: int, scratch: Path | None, keep_going: bool, folder: Path | None = None, live: bool = True
     ) -> EvalResult:
-        """All results together. With `keep_going`, an evaluator that fails is only logged.
+        """Return all results together. With `keep_going`, an evaluator that fails is only logged.
 
         `folder` is a snapshot that is already written. Unless `live`, episodes are played on that.
         """

@@ -1,6 +1,5 @@
 """Registering the requested plugins, and asking them what they offer."""
 
-import importlib
 import inspect
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,22 +7,20 @@ from typing import Any
 
 import pluggy
 
-from miles_core import hookspecs
 from miles_core.config.catalog import Catalog
 from miles_core.config.request import Given
-from miles_core.errors import InputError, blame, suggestion
 from miles_core.plugins.importing import import_failure
-from miles_core.plugins.loading import Plugin, load_plugin
-from miles_core.plugins.provider import SLOTS, Command, Provider, Slot
-from miles_core.version import __version__
+from miles_core.plugins.loading import Plugin, bundled_plugins, load_plugin
+from miles_core.specs import hooks as hookspecs
+from miles_core.specs.providers import SLOTS, Command, Provider, Slot
+from miles_core.types.errors import InputError, blame, suggestion
 
-BUILTIN = "builtin"
 HOOKS = [name for name in vars(hookspecs) if name.startswith("miles_")]
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A provider, with the slot it is for and the plugin it came from."""
+class Candidate:
+    """A candidate is a provider, with the slot it is for and the plugin it came from."""
 
     provider: Provider
     slot: str
@@ -67,7 +64,7 @@ def _check_factory(provider: Provider) -> None:
 
 
 class PluginSet:
-    """The built-in plugin, then the requested ones in order."""
+    """It holds the bundled plugins, and then the requested ones in order."""
 
     def __init__(self, requested: Iterable[Given] = ()) -> None:
         self._manager = pluggy.PluginManager("miles")
@@ -75,14 +72,15 @@ class PluginSet:
         self._slots = dict(SLOTS)
         self.plugins: list[Plugin] = []
         self.requested: list[Plugin] = []
-        """Without those that were only required."""
-        self.offers: list[Offer] = []
+        """It leaves out those that were only required."""
+        self.candidates: list[Candidate] = []
         self.commands: dict[str, Command] = {}
         self.command_owners: dict[str, Plugin] = {}
         self.catalog = Catalog()
-        self._add(Plugin(BUILTIN, "miles-core", __version__, importlib.import_module("miles_core.builtin")))
+        for plugin in bundled_plugins():
+            self._add(plugin)
         self.from_files: list[Plugin] = []
-        """Those that a config file brought, by name or as a requirement."""
+        """A config file brought these, by name or as a requirement."""
         for given in requested:
             plugin, count = load_plugin(given), len(self.plugins)
             self._add_with_requirements(plugin, ())
@@ -97,7 +95,7 @@ class PluginSet:
     def defaults(self, given: Mapping[str, Any], only: Collection[str] | None = None) -> dict[str, Any]:
         """Of two plugins that set one key, the later wins."""
         defaults = {}
-        for plugin in (plugin for plugin in self.plugins if only is None or plugin.name in only):
+        for plugin in (plugin for plugin in self.plugins if only is None or plugin.is_bundled or plugin.name in only):
             with blame(f"The hook miles_defaults of {plugin}"):
                 for result in self._call(plugin, "miles_defaults", given=given):
                     for key, value in result.items():
@@ -108,6 +106,8 @@ class PluginSet:
 
     def _call(self, plugin: Plugin, hook: str, **arguments: Any) -> list[Any]:
         # One plugin at a time, so that each result and each error has an owner.
+        if all(own.plugin is not plugin.module for own in getattr(self._manager.hook, hook).get_hookimpls()):
+            return []
         others = [other.module for other in self.plugins if other is not plugin]
         caller = self._manager.subset_hook_caller(hook, others)
         results = caller(**arguments)
@@ -137,11 +137,12 @@ class PluginSet:
                 )
             self._add_slots(plugin)
             self._check_hooks(plugin)
-            self._manager.register(plugin.module, plugin.name)
+            # A user's own plugin may be called data or torch too.
+            self._manager.register(plugin.module, f"bundled {plugin.name}" if plugin.is_bundled else plugin.name)
             self.plugins.append(plugin)
             for hook in dict.fromkeys(slot.hook for slot in self._slots.values()):
                 for provider in self._call(plugin, hook) if hasattr(self._manager.hook, hook) else ():
-                    self._add_offer(provider, hook, plugin)
+                    self._add_candidate(provider, hook, plugin)
             for command in self._call(plugin, "miles_commands"):
                 self._add_command(command, plugin)
             for name, slot in plugin.slots.items():
@@ -186,7 +187,7 @@ class PluginSet:
         if not found:
             raise InputError("it has no function with the decorator @hookimpl.")
 
-    def _add_offer(self, provider: object, hook: str, plugin: Plugin) -> None:
+    def _add_candidate(self, provider: object, hook: str, plugin: Plugin) -> None:
         if not isinstance(provider, Provider):
             raise InputError(f"{hook} must return a Provider or a list of them, not {provider!r}.")
         slots = [name for name, slot in self._slots.items() if slot.hook == hook]
@@ -194,18 +195,19 @@ class PluginSet:
         if slot not in slots:
             raise InputError(f"{provider.name!r} from {hook} needs slot= one of {', '.join(slots)}.")
         _check_factory(provider)
-        offer = Offer(provider, slot, plugin, self._slots[slot])
-        for known in self.offers:
-            if known.slot == slot and known.name == offer.name:
+        candidate = Candidate(provider, slot, plugin, self._slots[slot])
+        for known in self.candidates:
+            if known.slot == slot and known.name == candidate.name:
                 raise InputError(
-                    f"{known.plugin} already has a {slot} named {offer.name!r}. Load only one, or rename one."
+                    f"{known.plugin} already has a {slot} named {candidate.name!r}. Load only one, or rename one."
                 )
-            if known.slot == slot and known.plugin is plugin and known.provider.default and provider.default:
-                raise InputError(f"it marks both {known.name!r} and {offer.name!r} as the default {slot}.")
-        self._add_sections(offer.sections, plugin)
+            are_defaults = known.provider.default and provider.default and known.plugin is plugin
+            if known.slot == slot and are_defaults and not candidate.rules.many:
+                raise InputError(f"it marks both {known.name!r} and {candidate.name!r} as the default {slot}.")
+        self._add_sections(candidate.sections, plugin)
         if provider.enabled_by is not None and provider.enabled_by not in self.catalog.by_key:
             raise InputError(f"{provider.name!r} is enabled by {provider.enabled_by}, which is not a setting.")
-        self.offers.append(offer)
+        self.candidates.append(candidate)
 
     def _add_command(self, command: object, plugin: Plugin) -> None:
         if not isinstance(command, Command):
@@ -217,4 +219,4 @@ class PluginSet:
 
     def _add_sections(self, sections: dict[str, type], plugin: Plugin) -> None:
         for name, settings_class in sections.items():
-            self.catalog.add(name, settings_class, str(plugin), None if plugin.name == BUILTIN else plugin.name)
+            self.catalog.add(name, settings_class, str(plugin), None if plugin.is_bundled else plugin.name)

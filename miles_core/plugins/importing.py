@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from miles_core.errors import InputError, describe, suggestion
+from miles_core.types.errors import InputError, describe, suggestion
 from miles_core.version import __version__
 
 _sources: dict[str, bytes] = {}

@@ -11,44 +11,53 @@ from typing import Any
 import importlib_metadata
 
 from miles_core.config.request import Given
-from miles_core.errors import InputError, suggestion
 from miles_core.plugins.importing import add_import_paths, file_of, folder_holding, import_failure, import_file
-from miles_core.plugins.provider import Slot
+from miles_core.specs.providers import Slot
+from miles_core.types.errors import InputError, suggestion
 from miles_core.version import API_VERSION, __version__
 
 ENTRY_POINT_GROUP = "miles.plugins"
+# In the miles-core wheel. Of two that have a default for one setting, the later wins.
+_BUNDLED = ("language", "data", "graders", "functions", "schedules", "algorithms", "roles", "torch", "monitoring")
 _DECLARATIONS = ("MILES_API_VERSION", "MILES_REQUIRES", "MILES_SLOTS")
 
 
 @dataclass(frozen=True)
 class Plugin:
     name: str
-    """What loads it again: an entry point, a module or an absolute path."""
+    """This loads it again: it is an entry point, a module or an absolute path."""
     package: str
     version: str
     module: Any
     is_object: bool = False
-    """Given as an object, which no other process can load."""
+    """It was given as an object, which no other process can load."""
     file: tuple[str, bytes] | None = None
-    """The module name and the source of a `.py` file."""
+    """For a `.py` file, it holds the module's name and the source."""
+    is_bundled: bool = False
 
     @property
     def requirements(self) -> list[Given]:
-        """The plugins to load before this one. A file among them is looked for beside it."""
+        """These are loaded before it. A file among them is looked for beside it."""
         file = getattr(self.module, "__file__", None)
         return [Given(name, Path(file) if file else None) for name in getattr(self.module, "MILES_REQUIRES", ())]
 
     @property
     def slots(self) -> dict[str, Slot]:
-        """Those that it adds to the core's."""
+        """It adds these to the core's."""
         return getattr(self.module, "MILES_SLOTS", {})
 
     def __str__(self) -> str:
         return f"plugin {self.name}" + (f" ({self.package} {self.version})" if self.package else "")
 
 
+def bundled_plugins() -> list[Plugin]:
+    """Import the plugins that every run has."""
+    modules = {name: importlib.import_module(f"miles_bundled_{name}") for name in _BUNDLED}
+    return [Plugin(name, "miles-core", __version__, module, is_bundled=True) for name, module in modules.items()]
+
+
 def installed_entry_points() -> list[importlib_metadata.EntryPoint]:
-    """Package by package, so that one with unreadable metadata hides no other."""
+    """List them package by package, so that one with unreadable metadata hides no other."""
     by_package: dict[str, list[importlib_metadata.EntryPoint]] = {}
     for package in importlib_metadata.distributions():
         with suppress(Exception):

@@ -9,68 +9,83 @@ import json
 from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from loguru import logger
 
-from miles_core.errors import InputError, MilesError, blame, describe
+from miles_core.plugins.discovery import Candidate
+from miles_core.plugins.plan import Plan
+from miles_core.runtime.user_code import awaited
+from miles_core.specs.capabilities import Closing, Reporting, Stateful, implements, members
+from miles_core.specs.context import RunContext
+from miles_core.types.attachments import Attachment
+from miles_core.types.errors import InputError, MilesError, blame, describe
 
-if TYPE_CHECKING:
-    from miles_core.plugins.discovery import Offer
-    from miles_core.plugins.plan import Plan
-    from miles_core.run.context import RunContext
-
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+C = TypeVar("C")
 _CLOSE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Part(Generic[T]):
-    """What a provider built, with the name to put on its errors."""
+    """A part is what a provider built, with the name to put on its errors."""
 
     value: T
     name: str
     label: str
+    attachments: tuple[str, ...] = ()
+    """Its provider reads these kinds."""
 
     def blame(self) -> AbstractContextManager[None]:
         return blame(self.label)
 
-    def require(self, flag: str, *methods: str) -> None:
-        if missing := [method for method in methods if not hasattr(self.value, method)]:
-            raise InputError(f"{self.label} cannot serve {flag}, as it has no method {missing[0]}.")
+    def require(self, capability: type[C], purpose: str) -> C:
+        """Return the value as one with that capability, or refuse the run."""
+        if implements(self.value, capability):
+            return self.value
+        missing = next(name for name in members(capability) if not hasattr(self.value, name))
+        raise InputError(f"{self.label} cannot serve {purpose}, as it has no method {missing}.")
+
+    def check_attachments(self, attachments: Iterable[Attachment]) -> None:
+        """Refuse those that it would pass over in silence."""
+        for kind in (own.kind for own in attachments if own.kind not in self.attachments):
+            known = ", ".join(self.attachments) or "none"
+            raise InputError(f"{self.label} cannot read attachments of the kind {kind!r}. It reads: {known}.")
 
 
 class Parts:
-    """The parts of one process. Each slot is built on first use."""
+    """It holds the parts of one process. Each slot is built on first use."""
 
     def __init__(self, plan: Plan, context: RunContext) -> None:
-        self._plan, self._context = plan, context
+        self.plan, self._context = plan, context
         self._built: dict[str, Part[Any]] = {}
         # From a checkpoint, of providers that are yet to be built.
         self._waiting_states: dict[str, Any] = {}
 
     def all(self, slot: str) -> list[Part[Any]]:
-        return [self._build(offer) for offer in self._plan.chosen(slot)]
+        return [self._build(candidate) for candidate in self.plan.chosen(slot)]
 
     def one(self, slot: str) -> Part[Any]:
         return self.all(slot)[0]
 
     def named(self, slot: str, name: str) -> Part[Any]:
-        return self._build(next(offer for offer in self._plan.chosen(slot) if offer.name == name))
+        return self._build(next(candidate for candidate in self.plan.chosen(slot) if candidate.name == name))
 
-    def _build(self, offer: Offer) -> Part[Any]:
-        key = f"{offer.slot}/{offer.name}"
+    def _build(self, candidate: Candidate) -> Part[Any]:
+        key = f"{candidate.slot}/{candidate.name}"
         if key not in self._built:
-            self._plan.prepare_process()
-            label = f"The {offer}"
+            self.plan.prepare_process()
+            label = f"The {candidate}"
             with blame(label):
-                value = offer.provider.factory(self._plan.config.sections.get(offer.section or ""), self._context)
-            self._built[key] = Part(value, offer.name, label)
-            for method in offer.rules.methods:
+                value = candidate.provider.factory(
+                    self.plan.config.sections.get(candidate.section or ""), self._context
+                )
+            self._built[key] = Part(value, candidate.name, label, candidate.provider.attachments)
+            for method in candidate.rules.methods:
                 if not callable(getattr(value, method, None)):
                     raise InputError(f"{label} built {value!r}, which has no method {method}.")
                 called = value if inspect.isroutine(value) and method == "__call__" else getattr(value, method)
-                if offer.rules.plain and inspect.iscoroutinefunction(called):
+                if candidate.rules.plain and inspect.iscoroutinefunction(called):
                     raise InputError(f"{label} is async, but its slot is not awaited. Make it a plain function.")
             if hasattr(value, "state_dict") != hasattr(value, "load_state_dict"):
                 raise InputError(f"{label} needs both state_dict and load_state_dict, or its runs could not resume.")
@@ -82,11 +97,11 @@ class Parts:
         """Leave it to someone else to close."""
         self._built = {key: built for key, built in self._built.items() if built is not part}
 
-    def step_metrics(self, but_for: str) -> dict[str, float]:
-        """Those of every slot but one, which is built here too but reports from another process."""
+    def step_metrics(self, *but_for: str) -> dict[str, float]:
+        """Leave out the slots that are built here too, but report from another process."""
         metrics = {}
         for key, part in list(self._built.items()):
-            if hasattr(part.value, "step_metrics") and key.partition("/")[0] != but_for:
+            if implements(part.value, Reporting) and key.partition("/")[0] not in but_for:
                 with part.blame():
                     metrics.update({name: float(value) for name, value in part.value.step_metrics().items()})
         return metrics
@@ -94,7 +109,7 @@ class Parts:
     def state_dict(self) -> dict[str, Any]:
         states = copy.deepcopy(self._waiting_states)
         for key, part in list(self._built.items()):
-            if hasattr(part.value, "state_dict"):
+            if implements(part.value, Stateful):
                 with part.blame():
                     _check_keys(state := part.value.state_dict())
                     # The round trip makes a copy, and finds what a checkpoint could not hold.
@@ -107,7 +122,7 @@ class Parts:
             if key in self._built:
                 with self._built[key].blame():
                     self._built[key].value.load_state_dict(copy.deepcopy(state))
-            elif name in self._plan.config.providers.get(slot, ()):
+            elif name in self.plan.config.providers.get(slot, ()):
                 self._waiting_states[key] = state
             else:
                 logger.warning("The checkpoint holds state of the {} {}, which this run does not use.", slot, name)
@@ -117,8 +132,8 @@ class Parts:
         while self._built:
             _, part = self._built.popitem()
             try:
-                if hasattr(part.value, "close"):
-                    await asyncio.wait_for(settled(part.value.close()), _CLOSE_SECONDS)
+                if implements(part.value, Closing):
+                    await asyncio.wait_for(awaited(part.value.close()), _CLOSE_SECONDS)
             except (Exception, SystemExit) as error:
                 logger.warning("{} failed to close: {}", part.label, describe(error))
 
@@ -137,14 +152,9 @@ def _check_keys(state: Any) -> None:
 
 
 def in_order(results: Any, count: int) -> list[Any]:
-    """A provider's results for that many items. `list` alone would take a dict's keys for them."""
+    """List a provider's results for that many items. `list` alone would take a dict's keys for them."""
     if isinstance(results, Mapping | Set | str) or not isinstance(results, Iterable):
         raise TypeError(f"it returned a {type(results).__name__}, not a list in the order of its argument")
     if len(listed := list(results)) != count:
         raise ValueError(f"it returned {len(listed)} results for {count} items")
     return listed
-
-
-async def settled(result: Any) -> Any:
-    """The result of a function that may be either plain or async."""
-    return await result if inspect.isawaitable(result) else result

@@ -13,15 +13,18 @@ from loguru import logger
 from miles_core.config.checks import check_config
 from miles_core.config.files import to_yaml
 from miles_core.config.request import Given, Request
-from miles_core.config.resolve import environment_reads, resolve, values_of
 from miles_core.config.saving import remember_secrets, unresolved, without_secrets
 from miles_core.config.schema import Config
 from miles_core.config.settings import FrozenDict
-from miles_core.errors import InputError, MilesError
-from miles_core.plugins.discovery import BUILTIN, Offer, PluginSet
+from miles_core.plugins.discovery import Candidate, PluginSet
 from miles_core.plugins.importing import add_import_paths, with_files
 from miles_core.plugins.loading import Plugin
+from miles_core.plugins.resolve import environment_reads, resolve, values_of
+from miles_core.types.errors import InputError, MilesError
+from miles_core.version import __version__
 
+# In `plugin_versions`, this key stands for the core and its bundled plugins.
+BUILTIN = "builtin"
 _prepared: list[PluginSet] = []
 
 
@@ -30,7 +33,7 @@ class Plan:
     plugins: PluginSet
     config: Config
     environment_reads: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """By key, the values that `${oc.env:...}` went into."""
+    """It holds, by key, the values that `${oc.env:...}` went into."""
 
     @classmethod
     def make(
@@ -42,13 +45,14 @@ class Plan:
         add_import_paths(plan.config.run.import_paths)
         check_config(plan.config)
         plugins.call("miles_check_config", config=plan.config)
+        plan._check_records()
         for name, version in plan.versions.items():
             if str(request.plugin_versions.get(name, version)) != version:
                 logger.warning(
                     "The config was written with {} {}; this is {}.", name, request.plugin_versions[name], version
                 )
         for plugin in plugins.plugins:
-            if plugin.name != BUILTIN:
+            if not plugin.is_bundled:
                 plan._point_out_unused(plugin)
         return plan
 
@@ -56,15 +60,37 @@ class Plan:
         for key, value in {**self.actual_values, **self.environment_reads}.items():
             remember_secrets(key, value)
 
-    def _point_out_unused(self, plugin: Plugin) -> None:
-        """A forgotten `default=True` would otherwise leave the built-in provider in its place, in silence."""
-        for slot in self.config.providers:
-            offers = [offer for offer in self.plugins.offers if offer.plugin is plugin and offer.slot == slot]
-            if offers and not any(offer in self.chosen(slot) or offer.provider.enabled_by for offer in offers):
-                logger.warning("The {} is not in use. To use it, name it in {}.", offers[0], offers[0].rules.key)
+    @property
+    def records(self) -> dict[str, Candidate]:
+        """It holds each record that the run needs from the engine, with a provider that needs it."""
+        chosen = self.config.providers
+        in_use = (own for own in self.plugins.candidates if own.name in chosen.get(own.slot, ()))
+        return {name: own for own in in_use if own.slot != "engine" for name in own.provider.records}
 
-    def chosen(self, slot: str) -> list[Offer]:
-        by_name = {offer.name: offer for offer in self.plugins.offers if offer.slot == slot}
+    def _check_records(self) -> None:
+        for engine in () if self.config.train_only else self.chosen("engine"):
+            for name, reader in self.records.items():
+                if name not in engine.provider.records:
+                    known = ", ".join(engine.provider.records) or "nothing"
+                    raise InputError(f"The {reader} needs the record {name!r}, but the {engine} records {known}.")
+
+    def _point_out_unused(self, plugin: Plugin) -> None:
+        """A forgotten `default=True` would otherwise leave the bundled provider in its place, in silence."""
+        for slot in self.config.providers:
+            candidates = [
+                candidate
+                for candidate in self.plugins.candidates
+                if candidate.plugin is plugin and candidate.slot == slot
+            ]
+            if candidates and not any(
+                candidate in self.chosen(slot) or candidate.provider.enabled_by for candidate in candidates
+            ):
+                logger.warning(
+                    "The {} is not in use. To use it, name it in {}.", candidates[0], candidates[0].rules.key
+                )
+
+    def chosen(self, slot: str) -> list[Candidate]:
+        by_name = {candidate.name: candidate for candidate in self.plugins.candidates if candidate.slot == slot}
         names = self.config.providers.get(slot, ())
         for name in set(names) - by_name.keys():
             raise InputError(
@@ -85,16 +111,16 @@ class Plan:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {plugin.name: plugin.version for plugin in self.plugins.plugins}
+        return _versions(self.plugins)
 
     @property
     def actual_values(self) -> dict[str, Any]:
-        """The value of every setting that is read, by key. It may hold credentials, so it is not for writing down."""
+        """It holds every setting that is read, by key. Credentials are among them, so it is not for writing down."""
         return values_of(self.config, self.plugins.catalog)
 
     @property
     def values(self) -> dict[str, Any]:
-        """The same without credentials, for a checkpoint. Numbers and fixed settings are resolved, to be compared."""
+        """A checkpoint holds these, which have no credentials. Numbers and fixed settings are resolved."""
         settings, values = self.plugins.catalog.by_key, self.actual_values
         for key, value in self.environment_reads.items():
             if settings[key].scalar in (str, object) and not settings[key].fixed:
@@ -103,7 +129,7 @@ class Plan:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """The content of `config.yaml`: the plugins, their versions and every setting that is read."""
+        """This is the content of `config.yaml`: the plugins, their versions and every setting that is read."""
         manifest: dict[str, Any] = {"plugins": list(self.versions)[1:], "plugin_versions": self.versions}
         # An unread setting is saved too if a plugin's default would otherwise switch it on again.
         values, catalog = self.actual_values, self.plugins.catalog
@@ -129,7 +155,7 @@ class Plan:
         for plugin in left_out:
             if hasattr(plugin.module, "miles_worker_setup"):
                 raise InputError(f"The {plugin} sets up other processes too, so it must be a file or module.")
-        versions = {plugin.name: plugin.version for plugin in self.plugins.plugins if plugin not in left_out}
+        versions = {name: own for name, own in self.versions.items() if all(name != p.name for p in left_out)}
         owners, catalog = set(map(str, left_out)), self.plugins.catalog
         sections = {name: s for name, s in self.config.sections.items() if catalog.sections[name].owner not in owners}
         # Its classes can be found only once the plugins are loaded.
@@ -137,6 +163,10 @@ class Plan:
         reads = {key: value for key, value in self.environment_reads.items() if key.partition(".")[0] in sections}
         files = {plugin.name: plugin.file for plugin in self.plugins.plugins if plugin.file}
         return _rebuild, (versions, files, self.config.run.import_paths, config, reads)
+
+
+def _versions(plugins: PluginSet) -> dict[str, str]:
+    return {BUILTIN: __version__} | {plugin.name: plugin.version for plugin in plugins.plugins if not plugin.is_bundled}
 
 
 def _rebuild(
@@ -149,11 +179,9 @@ def _rebuild(
     add_import_paths(import_paths)
     with with_files(files):
         plugins = PluginSet(Given(name) for name in versions if name != BUILTIN)
-    for plugin in plugins.plugins:
-        if plugin.version != versions.get(plugin.name, plugin.version):
-            raise MilesError(
-                f"The driver has plugin {plugin.name} {versions[plugin.name]}, but this worker has {plugin.version}."
-            )
+    for name, version in _versions(plugins).items():
+        if version != versions.get(name, version):
+            raise MilesError(f"The driver has plugin {name} {versions[name]}, but this worker has {version}.")
     plan = Plan(plugins, pickle.loads(config), reads)
     plan._remember_secrets()
     return plan

@@ -3,37 +3,48 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from miles_core.errors import InputError, suggestion
-from miles_core.plugins.discovery import BUILTIN, Offer
-from miles_core.plugins.provider import SLOTS, Slot
+from miles_core.plugins.discovery import Candidate
+from miles_core.plugins.loading import Plugin
+from miles_core.specs.providers import SLOTS, Slot
+from miles_core.types.errors import InputError, suggestion
+
+# Any command may ask its context for these.
+ALWAYS_FILLED = ("model", "renderer")
 
 
-def select(offers: list[Offer], slots: Collection[str], values: Mapping[str, Any]) -> dict[str, list[Offer]]:
+def select(
+    candidates: list[Candidate], slots: Collection[str], values: Mapping[str, Any]
+) -> dict[str, list[Candidate]]:
     """A plugin's own slots are filled when one of its providers is in use."""
-    chosen = {slot: _SlotChoice(slot, SLOTS[slot], BUILTIN, offers, values).chosen() for slot in SLOTS if slot in slots}
-    for plugin in [offer.plugin for taken in chosen.values() for offer in taken]:
+    filled = [slot for slot in SLOTS if slot in slots or slot in ALWAYS_FILLED]
+    chosen = {slot: _SlotChoice(slot, SLOTS[slot], None, candidates, values).chosen() for slot in filled}
+    for plugin in [candidate.plugin for taken in chosen.values() for candidate in taken]:
         for slot, rules in plugin.slots.items():
-            chosen[slot] = _SlotChoice(slot, rules, plugin.name, offers, values).chosen()
+            chosen[slot] = _SlotChoice(slot, rules, plugin, candidates, values).chosen()
     return chosen
 
 
-def other_rewards(offers: list[Offer], values: Mapping[str, Any]) -> list[Offer]:
-    """The rewards that claim the slot beside a built-in one that `reward.type` names."""
-    choice = _SlotChoice("reward", SLOTS["reward"], BUILTIN, offers, values)
-    if any(offer.plugin.name == BUILTIN and offer not in choice.enabled for offer in choice.named("reward.type")):
+def other_rewards(candidates: list[Candidate], values: Mapping[str, Any]) -> list[Candidate]:
+    """Return the rewards that claim the slot beside a bundled one that `reward.type` names."""
+    choice = _SlotChoice("reward", SLOTS["reward"], None, candidates, values)
+    if any(
+        candidate.plugin.is_bundled and candidate not in choice.enabled for candidate in choice.named("reward.type")
+    ):
         return choice.enabled + choice.claims
     return []
 
 
 class _SlotChoice:
-    def __init__(self, slot: str, rules: Slot, owner: str, offers: list[Offer], values: Mapping[str, Any]) -> None:
-        offers = [offer for offer in offers if offer.slot == slot]
-        self.slot, self.rules, self.offers, self.values = slot, rules, offers, values
-        self.enabled = [offer for offer in offers if values.get(offer.provider.enabled_by or "")]
-        self.defaults = [offer for offer in offers if offer.provider.default]
-        self.claims = [offer for offer in self.defaults if offer.plugin.name != owner]
+    def __init__(
+        self, slot: str, rules: Slot, owner: Plugin | None, candidates: list[Candidate], values: Mapping[str, Any]
+    ) -> None:
+        candidates = [candidate for candidate in candidates if candidate.slot == slot]
+        self.slot, self.rules, self.candidates, self.values = slot, rules, candidates, values
+        self.enabled = [candidate for candidate in candidates if values.get(candidate.provider.enabled_by or "")]
+        self.defaults = [candidate for candidate in candidates if candidate.provider.default]
+        self.claims = [own for own in self.defaults if not (own.plugin.is_bundled or own.plugin is owner)]
 
-    def chosen(self) -> list[Offer]:
+    def chosen(self) -> list[Candidate]:
         named = self.named(self.rules.key)
         if self.rules.many:
             return _without_repeats(named + self.enabled + self.defaults)
@@ -41,9 +52,9 @@ class _SlotChoice:
             return self._checked_terms(terms, named)
         return self._only_one(named + self.enabled) or self._only_one(self.claims) or self.defaults
 
-    def named(self, key: str) -> list[Offer]:
+    def named(self, key: str) -> list[Candidate]:
         value = self.values.get(key) or ()
-        by_name = {offer.name: offer for offer in self.offers}
+        by_name = {candidate.name: candidate for candidate in self.candidates}
         names = [value] if isinstance(value, str) else list(value)
         for name in names:
             if name not in by_name:
@@ -53,27 +64,30 @@ class _SlotChoice:
                 )
         return [by_name[name] for name in names]
 
-    def _only_one(self, offers: list[Offer]) -> list[Offer]:
-        offers = _without_repeats(offers)
-        if len(offers) > 1:
+    def _only_one(self, candidates: list[Candidate]) -> list[Candidate]:
+        candidates = _without_repeats(candidates)
+        if len(candidates) > 1:
             is_reward = self.slot == "reward"
             remedy = "list them in reward.terms to sum them" if is_reward else f"name one in {self.rules.key}"
-            causes = [offer.provider.enabled_by for offer in offers if offer in self.enabled]
+            causes = [candidate.provider.enabled_by for candidate in candidates if candidate in self.enabled]
             if causes:
                 remedy = f"unset {causes[0]}" + f", or {remedy}" * is_reward
             raise InputError(
-                f"The {offers[0]} and the {offers[1]} both claim the {self.slot} slot. Leave one out, or {remedy}."
+                f"The {candidates[0]} and the {candidates[1]} both claim the {self.slot} slot. "
+                f"Leave one out, or {remedy}."
             )
-        return offers
+        return candidates
 
-    def _checked_terms(self, terms: list[Offer], named: list[Offer]) -> list[Offer]:
-        for offer in self.enabled:
-            if offer not in terms:
-                raise InputError(f"{offer.provider.enabled_by} is set, but reward.terms does not list {offer.name}.")
+    def _checked_terms(self, terms: list[Candidate], named: list[Candidate]) -> list[Candidate]:
+        for candidate in self.enabled:
+            if candidate not in terms:
+                raise InputError(
+                    f"{candidate.provider.enabled_by} is set, but reward.terms does not list {candidate.name}."
+                )
         if named:
             raise InputError("Both reward.type and reward.terms are set. Keep one; reward.type=null unsets that.")
         return terms
 
 
-def _without_repeats(offers: list[Offer]) -> list[Offer]:
-    return list({offer.name: offer for offer in offers}.values())
+def _without_repeats(candidates: list[Candidate]) -> list[Candidate]:
+    return list({candidate.name: candidate for candidate in candidates}.values())

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
-from miles_core.errors import MilesError
-from miles_core.rollout.episodes import Prompt
+from miles_core.types.episodes import Prompt
+from miles_core.types.errors import MilesError
 
 Outcome = Literal["trained", "filtered", "failed"]
 
@@ -28,7 +28,7 @@ class Ledger:
         return ticket
 
     def reclaim(self) -> Ticket | None:
-        """The prompt that has waited longest since it was put back."""
+        """Take out the prompt that has waited longest since it was put back."""
         if not self._returned:
             return None
         ticket = self._returned.pop(next(iter(self._returned)))
@@ -61,11 +61,13 @@ class Ledger:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._totals, self._out = dict(state["totals"]), {}
-        self._returned = {t["id"]: Ticket(t["id"], Prompt(**t["prompt"]), t["attempt"]) for t in state["pending"]}
+        self._returned = {
+            t["id"]: Ticket(t["id"], Prompt.from_dict(t["prompt"]), t["attempt"]) for t in state["pending"]
+        }
 
 
 class FailureRuns:
-    """Counts failures in a row in the order of drawing, since in the order of finishing quick ones all come first."""
+    """It counts failures in a row in the order of drawing, since quick ones would all finish first."""
 
     def __init__(self) -> None:
         self._places: dict[int, int] = {}
@@ -79,7 +81,7 @@ class FailureRuns:
         self._places.pop(id, None)
 
     def failed(self, id: int) -> int:
-        """The length of the run that this one is part of."""
+        """Return the length of the run that this one is part of."""
         if (place := self._places.pop(id, None)) is None:
             return 1
         self._failed.add(place)

@@ -3,38 +3,41 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import combinations, islice
 from typing import Any
 
 from loguru import logger
 
 from miles_core.config.schema import RewardSettings
-from miles_core.deadlines import QueueDeadline, gather_or_cancel
-from miles_core.errors import InputError, describe
 from miles_core.plugins.parts import Part, in_order
-from miles_core.rollout.episodes import Episode, Group, Prompt
-from miles_core.rollout.verdicts import NoVerdict, ends_the_run, is_outage, score_forfeits
-from miles_core.user_code import call_unblocked
+from miles_core.rollout.verdicts import ends_the_run, is_outage, score_forfeits
+from miles_core.runtime.deadlines import QueueDeadline, gather_or_cancel
+from miles_core.runtime.user_code import call_unblocked
+from miles_core.specs.capabilities import PromptChecking, implements
+from miles_core.specs.rollout import GroupReward, Rewards
+from miles_core.types.episodes import Episode, Group, Prompt
+from miles_core.types.errors import InputError, NoVerdict, describe
 
 _OWN_REWARD = "episode"
+_MOST_PAIRS = 32
 # A reward that computes with these answers gives NaN without meaning to.
 _GIVES_NAN = re.compile(r"\A\s*\Z|\b(nan|inf|infinity)\b", re.IGNORECASE)
 
 
-class Rewards:
+class RewardSum(Rewards):
     def __init__(self, parts: list[Part[Any]], settings: RewardSettings) -> None:
         for part in parts:
-            if not callable(part.value) and not hasattr(part.value, "score_group"):
+            if not callable(part.value) and not implements(part.value, GroupReward):
                 raise InputError(f"{part.label} built {part.value!r}, which is not callable and has no score_group.")
         self._parts, self._settings = parts, settings
         self._deadlines = {p.name: QueueDeadline(settings.timeout, "its verdict", "--reward-timeout") for p in parts}
-        self._checking = [part for part in parts if hasattr(part.value, "check_prompt")]
+        self._checking = [(part, part.value) for part in parts if implements(part.value, PromptChecking)]
         self._have_raised: set[str] = set()
 
     def check_prompt(self, prompt: Prompt, origin: str) -> None:
-        """Refuse a row that a reward says it could never score, such as one without a label."""
-        for part in self._checking:
+        for part, reward in self._checking:
             try:
-                part.value.check_prompt(prompt)
+                reward.check_prompt(prompt)
             except ValueError as error:
                 raise InputError(f"{origin}: the reward {part.name} cannot score this row: {error}") from None
             except (Exception, SystemExit):
@@ -43,39 +46,56 @@ class Rewards:
                     raise
 
     async def score(self, group: Group) -> None:
-        """Set each episode's reward, or fail the episode."""
         for episode in group.episodes:
             if episode.status == "failed":
                 episode.fail(episode.error or "The episode set its status to failed.")
             elif episode.reward is not None and not episode.forfeited:
                 _add_term(group, episode, _OWN_REWARD, "The episode", episode.reward)
+        # One that a reward raises on still gets the others, or raising would be a way out of their penalties.
+        graded = _to_grade(group.episodes)
         for part in self._parts:
-            if hasattr(part.value, "score_group"):
-                await self._apply(part, group, _to_grade(group.episodes))
+            if implements(part.value, GroupReward):
+                await self._apply(part, group, _to_grade(graded))
             else:
-                await gather_or_cancel(self._apply(part, group, [episode]) for episode in _to_grade(group.episodes))
-        for episode in _to_grade(group.episodes):
+                await gather_or_cancel(self._apply(part, group, [own]) for own in graded if own.status != "failed")
+        for episode in (episode for episode in graded if episode.status != "failed"):
             # Any other entry of `reward_terms` is a detail, which is only logged.
             names = [name for name in (_OWN_REWARD, *(p.name for p in self._parts)) if name in episode.reward_terms]
             episode.reward = sum(self._settings.terms.get(name, 1.0) * episode.reward_terms[name] for name in names)
-            if not names:
+            if not names and not episode.forfeited:
                 episode.fail("The episode set no reward, and no reward is chosen.")
         score_forfeits(group.episodes, among=group.episodes)
 
     async def _apply(self, part: Part[Any], group: Group, episodes: list[Episode]) -> None:
         results = await self._call(part, episodes)
         if len(episodes) > 1 and isinstance(results, BaseException) and not is_outage(results):
-            # One reply must not cost the others of its group their rewards, so each is tried alone to find it.
-            for episode in episodes:
-                if isinstance(alone := await self._call(part, [episode]), BaseException):
-                    self.note_error(part.label, group, episode, alone)
+            # One reply must not cost the others of its group their rewards.
+            for episode, error in await self._culprits(part, episodes):
+                self.note_error(part.label, group, episode, error)
             episodes = _to_grade(episodes)
             results = await self._call(part, episodes)
         for index, episode in enumerate(episodes):
+            was_forfeited, reason = episode.forfeited, episode.error
             if isinstance(results, BaseException):
                 self.note_error(part.label, group, episode, results)
             elif results[index] is not NotImplemented:
                 _add_term(group, episode, part.name, part.label, results[index])
+            if was_forfeited:
+                episode.forfeit(reason or "")
+
+    async def _culprits(self, part: Part[Any], episodes: list[Episode]) -> list[tuple[Episode, BaseException]]:
+        """Try each episode alone or, for a reward that must compare, beside a pair that it does not raise on."""
+
+        async def failing_beside(sound: tuple[Episode, ...]) -> list[tuple[Episode, BaseException]]:
+            others = [own for own in episodes if not any(own is known for known in sound)]
+            outcomes = [(own, await self._call(part, [*sound, own])) for own in others]
+            return [(own, outcome) for own, outcome in outcomes if isinstance(outcome, BaseException)]
+
+        alone = await failing_beside(())
+        for pair in islice(combinations(episodes, 2), _MOST_PAIRS) if len(alone) == len(episodes) > 2 else ():
+            if not isinstance(await self._call(part, list(pair)), BaseException):
+                return await failing_beside(pair)
+        return alone
 
     async def _call(self, part: Part[Any], episodes: list[Episode]) -> list[Any] | BaseException:
         if not episodes:
@@ -83,7 +103,7 @@ class Rewards:
         seconds = self._settings.timeout
         try:
             async with self._deadlines[part.name].call():
-                if not hasattr(part.value, "score_group"):
+                if not implements(part.value, GroupReward):
                     return [await call_unblocked(part.value, episodes[0], seconds=seconds)]
                 results = await call_unblocked(part.value.score_group, tuple(episodes), seconds=seconds)
             return _one_for_each(results, len(episodes))
@@ -94,7 +114,7 @@ class Rewards:
             return error
 
     def note_error(self, culprit: str, group: Group, episode: Episode, error: BaseException) -> None:
-        """For the core: leave the episode without a verdict after an outage, or else count it as a wrong answer."""
+        """Leave the episode without a verdict after an outage, or else count it as a wrong answer."""
         group.failure = error
         if is_outage(error):
             return episode.fail(f"{culprit} failed: {describe(error)}")

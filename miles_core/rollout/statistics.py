@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean, pstdev
 
-from miles_core.rollout.episodes import Episode, Group
+from miles_core.types.episodes import Episode, Group
 
 
 def rollout_metrics(groups: list[Group], trained_version: int) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group.scored]
     rewards = [reward for group in groups for reward in group.rewards]
-    lengths = [len(episode.response_ids) for episode in episodes]
+    lengths = [sum(len(segment.loss_mask) for segment in episode.segments) for episode in episodes]
     metrics = {
         "rollout/reward_mean": fmean(rewards),
         "rollout/reward_std": pstdev(rewards),
@@ -35,7 +35,7 @@ def _sampled_logprobs(episode: Episode) -> Iterator[float]:
 
 
 def describe_rewards(groups: Sequence[Group]) -> str:
-    """For a message: the commonest rewards, and one sample."""
+    """Describe the commonest rewards and one sample, for a message."""
     counts = Counter(episode.reward for group in groups for episode in group.episodes).most_common(8)
     episode = groups[-1].episodes[0]
     return (

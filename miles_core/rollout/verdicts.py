@@ -3,9 +3,9 @@
 import errno
 from collections.abc import Iterable, Iterator
 
-from miles_core.deadlines import Overdue
-from miles_core.errors import MilesError
-from miles_core.rollout.episodes import Episode
+from miles_core.runtime.deadlines import Overdue
+from miles_core.types.episodes import Episode
+from miles_core.types.errors import MilesError, NoVerdict
 
 # By name, as their errors share no base class and importing them all would take seconds.
 _NETWORK_CLIENTS = {
@@ -17,12 +17,8 @@ _BAD_PATH = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirector
 _BAD_ARGUMENT = (errno.E2BIG, errno.EINVAL, errno.ENAMETOOLONG, errno.ENOEXEC)
 
 
-class NoVerdict(Exception):
-    """A reward or an episode raises this when something other than the policy has failed, such as a server."""
-
-
 def is_outage(error: BaseException) -> bool:
-    """Whether the error or one of its causes is `NoVerdict`, a time-out, or a failure of the network or the machine.
+    """Say whether the error or a cause of it is `NoVerdict`, a time-out, or a failure of the network or the machine.
 
     Every other error counts as caused by the policy, which could otherwise escape a penalty by causing it.
     """
@@ -48,7 +44,7 @@ def _is_outage_itself(error: BaseException) -> bool:
 
 
 def ends_the_run(error: BaseException) -> bool:
-    """Whether it is one of the run's own errors. Any other, and a missed deadline, affects only its episode."""
+    """Say whether it is one of the run's own errors. Any other, and a missed deadline, affects only its episode."""
     return isinstance(error, MilesError) and not isinstance(error, Overdue)
 
 

@@ -4,6 +4,7 @@ from miles_core.testing.bench import build, score
 from miles_core.testing.builders import make_episode, make_group, make_prompt, make_sequence
 from miles_core.testing.contracts.backends import EngineContract, LauncherContract, TrainerContract
 from miles_core.testing.contracts.loss import AdvantageContract, CorrectionContract, ObjectiveContract, ShapingContract
+from miles_core.testing.contracts.model import ModelContract, RendererContract, RoleContract
 from miles_core.testing.contracts.numerics import NumericsContract
 from miles_core.testing.contracts.reporting import EvaluatorContract, ObserverContract
 from miles_core.testing.contracts.rollout import EpisodeContract, ScheduleContract, SourceContract
@@ -22,10 +23,13 @@ __all__ = [
     "FilterContract",
     "FinishedRun",
     "LauncherContract",
+    "ModelContract",
     "NumericsContract",
     "ObjectiveContract",
     "ObserverContract",
+    "RendererContract",
     "RewardContract",
+    "RoleContract",
     "ScheduleContract",
     "ScriptedEngine",
     "ScriptedPolicy",

@@ -12,16 +12,16 @@ from types import ModuleType
 from typing import Any
 
 from miles_core.config.request import Given, Request
-from miles_core.errors import InputError, suggestion
-from miles_core.hookspecs import hookimpl
-from miles_core.plugins.discovery import Offer, PluginSet
+from miles_core.driver.context import Context
+from miles_core.plugins.discovery import Candidate, PluginSet
 from miles_core.plugins.parts import Part
 from miles_core.plugins.plan import Plan
-from miles_core.plugins.provider import SLOTS, Provider
-from miles_core.rollout.episodes import Episode, Group
-from miles_core.rollout.model import ModelInfo
-from miles_core.run.context import RunContext
+from miles_core.specs.hooks import hookimpl
+from miles_core.specs.providers import SLOTS, Provider
+from miles_core.specs.text import ModelInfo
 from miles_core.testing import tiny
+from miles_core.types.episodes import Episode, Group
+from miles_core.types.errors import InputError, suggestion
 
 ROWS = 11
 TEMPERATURE = 0.8
@@ -63,11 +63,11 @@ def stand_ins(**parts: Any) -> tuple[ModuleType, dict[str, str]]:
     return plugin, {SLOTS[slot].key: "stand_in" for slot in parts}
 
 
-class _Context(RunContext):
+class _Context(Context):
     @cached_property
     def model(self) -> ModelInfo:
         tiny.shared_model()
-        return ModelInfo(self.config)
+        return super().model
 
 
 class Bench:
@@ -89,14 +89,16 @@ class Bench:
             raise InputError(f"There is no slot {slot!r}.{suggestion(slot, SLOTS)}")
         plugins = [plugin for plugin in self.plan.plugins.requested if plugin.name != "stand_ins"]
 
-        def is_meant(offer: Offer) -> bool:
+        def is_meant(candidate: Candidate) -> bool:
             if name is not None:
-                return offer.name == name
+                return candidate.name == name
             return (
-                offer.plugin in plugins if plugins else bool({SLOTS[slot].key, offer.provider.enabled_by} & self._set)
+                candidate.plugin in plugins
+                if plugins
+                else bool({SLOTS[slot].key, candidate.provider.enabled_by} & self._set)
             )
 
-        names = [offer.name for offer in self.plan.chosen(slot) if is_meant(offer)]
+        names = [candidate.name for candidate in self.plan.chosen(slot) if is_meant(candidate)]
         if not names and not plugins and name is None:
             raise InputError(f"Say which {slot} to test: give `plugins`, `name`, or a setting that chooses it.")
         if not names:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from miles_core.rollout.episodes import Episode, Group, Prompt, Sampling, Segment, Status, derive_seed
 from miles_core.testing.tiny import BOS, EOS, byte_ids
-from miles_core.training.sequences import TrainingSequence
+from miles_core.types.episodes import Episode, Group, Prompt, Sampling, Segment, Status, derive_seed
+from miles_core.types.sequences import TrainingSequence
 
 
 def make_prompt(

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from miles_core.plugins.parts import Part
-from miles_core.rollout.episodes import Episode
-from miles_core.rollout.policy import Policy
-from miles_core.rollout.protocols import EpisodeFunction, Generation, GenerationRequest
+from miles_core.rollout.policy import PolicyHandle
+from miles_core.specs.rollout import EpisodeFunction
 from miles_core.testing.bench import Bench
 from miles_core.testing.tiny import EOS, byte_ids
+from miles_core.types.episodes import Episode, Generation, GenerationRequest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,14 +56,14 @@ class ScriptedEngine:
     async def resume(self, version: int) -> None: ...
 
 
-class ScriptedPolicy(Policy):
+class ScriptedPolicy(PolicyHandle):
     """The real policy handle, on a `ScriptedEngine` and the tiny tokenizer."""
 
     engine: ScriptedEngine
 
     def __init__(self, replies: Script = ("4",)) -> None:
         self.engine = ScriptedEngine(replies)
-        super().__init__(Part(self.engine, "scripted", "The scripted engine"), Bench().context.model, timeout=60)
+        super().__init__(Part(self.engine, "scripted", "The scripted engine"), Bench().context)
 
     def play(self, function: EpisodeFunction, episode: Episode) -> Episode:
         """Run an episode function to its end, from a test that is not async."""

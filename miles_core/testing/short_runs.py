@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from miles_core.api import run_training
+from miles_core.driver.api import run_training
 from miles_core.testing.bench import Bench
 from miles_core.testing.tiny import shared_model
 

@@ -4,32 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from miles_core.config.schema import Config
-from miles_core.errors import MilesError
 from miles_core.plugins.parts import Part
-from miles_core.training.protocols import Gap, Trace
-from miles_core.training.sequences import TrainingSequence
+from miles_core.specs.capabilities import GapWatching
+from miles_core.specs.trainer import Gap, Trace
+from miles_core.types.attachments import prefix_key
+from miles_core.types.errors import MilesError
+from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Tracer = Callable[[list[int], list[int]], Awaitable[tuple[Trace, Trace]]]
+"""It has engine and trainer compute a prompt and a response again."""
 
 
-def fresh_tokens(sequence: TrainingSequence, version: int, config: Config) -> Tensor:
-    """Those that were sampled from the very weights of that version."""
+def fresh_tokens(sequence: TrainingSequence, version: int, config: Config, of_the_actor: bool) -> Tensor:
+    """Mark the tokens that were sampled from the actor's very weights of that version."""
     fresh = sequence.versions == version
     if config.weights.pause_mode == "in_place":
         # Keys and values of older weights are still in use.
         fresh = fresh & fresh.all()
-    # An average is the actor only at the start.
-    return sequence.mask & fresh & (version == 0 or not config.ema.is_published)
+    # Other published weights equal the actor's only at the start.
+    return sequence.mask & fresh & (version == 0 or of_the_actor)
 
 
 def logprob_gap(sequences: list[TrainingSequence], logprobs: list[Tensor], fresh: list[Tensor]) -> dict[str, float]:
-    """And the drift of the other tokens."""
+    """Measure the gap on the fresh tokens, and how far the stale ones have drifted."""
     import torch
 
     difference = (torch.cat(logprobs) - torch.cat([sequence.rollout_logprobs for sequence in sequences])).abs()
@@ -44,9 +47,9 @@ def logprob_gap(sequences: list[TrainingSequence], logprobs: list[Tensor], fresh
 
 
 class Exactness:
-    """Of a run whose numerics want to be told of any gap."""
+    """It tells a run's numerics of any gap."""
 
-    def __init__(self, numerics: Part[Any], tracer: Tracer) -> None:
+    def __init__(self, numerics: Part[GapWatching], tracer: Tracer) -> None:
         self._numerics, self._tracer = numerics, tracer
 
     async def check(self, sequences: list[TrainingSequence], logprobs: list[Tensor], fresh: list[Tensor]) -> None:
@@ -56,7 +59,11 @@ class Exactness:
         for sequence, own, wrong in zip(sequences, logprobs, differing, strict=False):
             if wrong.any():
                 place, count = int(wrong.nonzero()[0]), sum(int(tokens.sum()) for tokens in differing)
-                traces = partial(self._tracer, sequence.prompt_ids, sequence.response_ids[:place])
+                keys, first = (
+                    prefix_key(sequence.prompt_ids + sequence.response_ids, sequence.attachments),
+                    len(sequence.prompt_ids),
+                )
+                traces = partial(self._tracer, keys[:first], keys[first : first + place])
                 with self._numerics.blame():
                     await self._numerics.value.on_gap(Gap(sequence, place, float(own[place]), count, traces))
                     raise MilesError("its on_gap returned. It must raise, as the update was left out.")

@@ -6,32 +6,32 @@ import asyncio
 import gc
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
-from miles_core.deadlines import Overdue, deadline
-from miles_core.errors import MilesError, WorkerLost
 from miles_core.plugins.parts import Part
-from miles_core.plugins.plan import Plan
-from miles_core.training.protocols import Launcher
+from miles_core.runtime.deadlines import Overdue, deadline
+from miles_core.specs.capabilities import RestartableWorker, implements
+from miles_core.specs.launcher import Launcher, Rank, WorkerHandle
+from miles_core.specs.rollout import Engine
+from miles_core.specs.weights import Transport, Weights
 from miles_core.training.worker import Worker
-from miles_core.weights.publisher import Publisher
+from miles_core.types.errors import MilesError, WorkerLost
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 # When a rank dies, the others fail first. Ray takes up to 15 s to notice a dead machine.
 _DEATH_NOTICE_SECONDS = 20
 
 
 class TrainerCell:
-    def __init__(self, plan: Plan, folder: Path | None, launcher: Part[Launcher], publisher: Publisher | None) -> None:
-        self._build, self._timeout = partial(Worker, plan, folder), plan.config.train.timeout
-        self._launcher, self._publisher = launcher, publisher
-        self._workers: Sequence[Any] = ()
+    def __init__(self, build: Callable[[Rank], Worker], launcher: Part[Launcher], timeout: float) -> None:
+        self._build, self._launcher, self._timeout = build, launcher, timeout
+        self._workers: Sequence[WorkerHandle] = ()
         self._busy, self._launches = False, 0
-        self.is_apart = False
+        self.is_restartable = False
         """Its ranks are processes that can be ended and launched again."""
-        self.loss: MilesError | None = None
-        """Why its ranks died or hung, if they did."""
+        self.failure: MilesError | None = None
+        """If its ranks died or hung, this says why."""
         self.is_hung = False
         """Its rank, which cannot be ended, is still in a call that took too long."""
 
@@ -41,23 +41,25 @@ class TrainerCell:
 
     async def launch(self) -> None:
         await self._end()
-        self.loss, self._launches = None, self._launches + 1
+        self.failure, self._launches = None, self._launches + 1
         async with self._watching("start its ranks"):
             self._workers = await self._launcher.value.launch(self._build)
-        self.is_apart = all(hasattr(worker, "end") for worker in self._workers)
+        self.is_restartable = all(implements(worker, RestartableWorker) for worker in self._workers)
         if address := await self.call("open its process group", Worker.listen):
             await self.call("form its process group", Worker.join, *address)
 
-    async def call(self, purpose: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def call(self, purpose: str, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments) -> T:
         """Run a method of `Worker` on every rank, and return the first rank's result."""
-        return (await self.call_all(purpose, function, *arguments))[0]
+        return (await self.call_all(purpose, method, *arguments))[0]
 
-    async def call_all(self, purpose: str, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    async def call_all(
+        self, purpose: str, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments
+    ) -> list[T]:
         if not self._workers:
             raise MilesError(f"The trainer cannot {purpose}, as its ranks have ended.")
         async with self._watching(purpose):
             self._busy = True
-            calls = [asyncio.ensure_future(worker.call(function, *arguments)) for worker in self._workers]
+            calls = [asyncio.ensure_future(worker.call(method, *arguments)) for worker in self._workers]
             try:
                 failure, stuck = await _first_failure(calls)
             finally:
@@ -78,35 +80,35 @@ class TrainerCell:
                 with self._launcher.blame():
                     yield
         except MilesError as error:
-            if self.is_apart and (isinstance(error, Overdue) or isinstance(error.__cause__, WorkerLost)):
-                self.loss = error
+            if self.is_restartable and (isinstance(error, Overdue) or isinstance(error.__cause__, WorkerLost)):
+                self.failure = error
                 await self._end()
-            self.is_hung |= isinstance(error, Overdue) and not self.is_apart
+            self.is_hung |= isinstance(error, Overdue) and not self.is_restartable
             raise
 
     async def _end(self) -> None:
         workers, self._workers = self._workers, ()
-        if self.is_apart:
-            await asyncio.gather(*(worker.end() for worker in workers))
+        await asyncio.gather(*(worker.end() for worker in workers if implements(worker, RestartableWorker)))
 
-    async def update_weights(self, version: int, again: bool) -> int | None:
-        """Send the weights to the engine. Returns the version that was sent, or None if nothing was."""
-        if self._publisher is None or (version == self._publisher.published and not again):
-            return None
-        run_sender = partial(self.call, "send its weights", Worker.send_weights)
+    async def update_weights(self, version: int, transport: Part[Transport], engine: Part[Engine]) -> int:
+        """Send the weights to the paused engine, check that all arrived, and return the version that was sent."""
+        weights = Weights(version, lambda by: self.call("send its weights", Worker.send_weights, by), self._launches)
         try:
-            await self._publisher.publish(version, run_sender, self._launches)
+            with transport.blame():
+                async with deadline(self._timeout, f"version {version} to reach the engine", "--train-timeout"):
+                    applied = set(await transport.value(weights, engine.value) or ())
+                _check_arrival(weights, applied, engine.label)
         except MilesError as error:
-            # The publisher's deadline is the earlier one, so it is what finds ranks that hang while sending.
-            if self.is_apart and self._busy and isinstance(error.__cause__, Overdue):
-                self.loss = error
+            # The transport's deadline is the earlier one, so it is what finds ranks that hang while sending.
+            if self.is_restartable and self._busy and isinstance(error.__cause__, Overdue):
+                self.failure = error
                 await self._end()
             raise
         return version
 
     async def discard(self) -> None:
         """End the ranks, so that new ones have their memory."""
-        if self.is_apart:
+        if self.is_restartable:
             return await self._end()
         await self.close()
         await self._end()
@@ -120,8 +122,18 @@ class TrainerCell:
             await self.call("close", Worker.close)
 
 
-async def _first_failure(calls: list[asyncio.Future[Any]]) -> tuple[BaseException | None, bool]:
-    """A death before any other error, and whether some ranks still wait for the one that failed."""
+def _check_arrival(weights: Weights, applied: set[str], engine: str) -> None:
+    if not weights.names:
+        raise MilesError(f"version {weights.version} was sent with no tensors.")
+    if missing := [name for name in weights.names if name not in applied]:
+        raise MilesError(
+            f"{engine} did not apply {len(missing)} of the {len(weights.names)} tensors "
+            f"of version {weights.version}, such as {missing[0]}."
+        )
+
+
+async def _first_failure(calls: Sequence[asyncio.Future[Any]]) -> tuple[BaseException | None, bool]:
+    """Return a death before any other error, and whether some ranks still wait for the one that failed."""
     errors: list[BaseException] = []
     pending = set(calls)
     while pending and not any(isinstance(error, WorkerLost) for error in errors):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import shutil
 import time
@@ -10,52 +9,69 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from miles_core.config.schema import Config
-from miles_core.errors import MilesError
-from miles_core.rollout.episodes import Group, derive_seed
+from miles_core.plugins.parts import Part
+from miles_core.specs.capabilities import CheckedRole, LearningRole, WeightsRole, implements
+from miles_core.specs.model import ModelKind
+from miles_core.specs.roles import StepBatches
+from miles_core.specs.rollout import Engine
+from miles_core.specs.trainer import Trace, Update
+from miles_core.specs.weights import Transport
 from miles_core.training.agreement import Exactness, fresh_tokens, logprob_gap
 from miles_core.training.cell import TrainerCell
 from miles_core.training.learning_rate import learning_rate
 from miles_core.training.loss import StepLoss
-from miles_core.training.protocols import Trace, Update
 from miles_core.training.recovery import Recovery
-from miles_core.training.sequences import TrainingSequence, sequences_of, split_into_updates, with_each
-from miles_core.training.soundness import Diverged, fault_of_logprobs, fault_of_values, within_budget
+from miles_core.training.roles import Roles
+from miles_core.training.soundness import Diverged, within_budget
+from miles_core.training.updates import split_into_updates
 from miles_core.training.worker import Worker
+from miles_core.types.episodes import Group, derive_seed
+from miles_core.types.sequences import TrainingSequence, sequences_of, with_each
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Batches = dict[int, list[TrainingSequence]]
-"""By the number of their update."""
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 _PROVIDER_STATES = "providers.json"
 
 
 class TrainerController:
     """Without a cell, as under --debug-rollout-only, nothing is trained, sent or written."""
 
-    def __init__(self, config: Config, cell: TrainerCell | None, loss: StepLoss | None, folder: Path | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        cell: TrainerCell | None,
+        loss: StepLoss | None,
+        roles: Roles,
+        kind: Part[ModelKind],
+        folder: Path | None,
+    ) -> None:
         self.version = 0
-        """The training steps behind the trainer's weights."""
-        self._config, self._cell, self._loss = config, cell, loss
+        """The trainer's weights have been trained for this many steps."""
+        self.roles, self._config, self._cell, self._loss, self._kind = roles, config, cell, loss, kind
         self.exactness: Exactness | None = None
         self.witnesses: list[TrainingSequence] = []
-        """What `check_weights` scores: some of the last step's sequences."""
+        """`check_weights` scores these, which are some of the last step's sequences."""
         self._checked_version = 0
         # Of the first rank's providers, as the last two steps ended and at the checkpoint.
         self._provider_states: dict[int, dict[str, Any]] = {}
         self._saved_version = 0
         if cell is not None:
-            inputs = loss.inputs if loss else frozenset[str]()
-            # To a trainer, the average is the actor with other weights.
-            inputs -= {"ref_logprobs"} if config.ref.mode == "ema" else set()
-            self._recovery = Recovery(cell, inputs, config.train.max_restarts, folder)
+            self._recovery = Recovery(cell, roles.inputs, config.train.max_restarts, folder)
 
     @property
     def has_weights(self) -> bool:
         return self._cell is not None
+
+    @property
+    def other_weights(self) -> list[str]:
+        """These roles are other weights for the actor's model."""
+        return [role.name for role in self.roles if implements(role.part.value, WeightsRole)]
 
     async def start(self) -> None:
         if self._cell is not None:
@@ -63,14 +79,15 @@ class TrainerController:
             self._provider_states[0] = await self._call("give its providers' state", Worker.provider_states)
             self._recovery.begin_at(0, None, self._provider_states[0])
 
-    async def _call(self, purpose: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        assert self._cell is not None
-        return await self._recovery.surviving(partial(self._cell.call, purpose, function, *arguments))
+    async def _call(self, purpose: str, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments) -> T:
+        cell = self._cell
+        assert cell is not None
+        return await self._recovery.with_restarts(lambda: cell.call(purpose, method, *arguments))
 
-    async def _change(self, purpose: str, *call: Any) -> Any:
-        """A call that a restarted trainer must be given again."""
-        result = await self._call(purpose, *call)
-        self._recovery.note_call(*call)
+    async def _change(self, purpose: str, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments) -> T:
+        """Make a call that a restarted trainer must be given again."""
+        result = await self._call(purpose, method, *arguments)
+        self._recovery.note_call(method, *arguments)
         return result
 
     async def load(self, folder: Path, version: int) -> None:
@@ -82,76 +99,105 @@ class TrainerController:
             self.restarts_from(folder)
 
     def restarts_from(self, folder: Path) -> None:
-        """A checkpoint holds the trainer as it is now."""
+        """Note that a checkpoint holds the trainer as it is now."""
         self._saved_version = self.version
         self._recovery.begin_at(self.version, (folder, self._loss is None), self._provider_states[self.version])
 
     async def holds(self, version: int) -> bool:
-        """Whether the trainer is exactly as that step left it."""
-        if self._cell is None or version != self.version or not self._recovery.is_ready:
+        """Say whether the trainer is exactly as that step left it."""
+        if (cell := self._cell) is None or version != self.version or not self._recovery.is_ready:
             return False
-        ask = partial(self._cell.call_all, "say where it is", Worker.is_between_steps)
-        return all(await self._recovery.surviving(ask))
+        return all(
+            await self._recovery.with_restarts(lambda: cell.call_all("say where it is", Worker.is_between_steps))
+        )
 
     async def go_back_to(self, version: int) -> None:
-        """To one of the last two steps, or to the checkpoint's."""
+        """Go back to one of the last two steps, or to the checkpoint's."""
         await self._recovery.go_back_to(version)
         self.version, self._checked_version = version, self._saved_version
 
     async def check_weights(self) -> None:
         """Raise `Diverged` unless all that is trained gives sound outputs. The trainer must not be offloaded."""
-        if self._cell is None or self._loss is None or self._checked_version == self.version:
+        if self._cell is None or not self.witnesses or self._checked_version == self.version:
             return
         import torch
 
-        temperature = self._config.rollout.temperature
-        roles = {"actor": (False, "old_logprobs")}
-        roles |= {"average": (True, "old_logprobs")} if self._config.ema.enabled else {}
-        roles |= {"critic": (False, "values")} if "values" in self._loss.inputs else {}
-        for role, (averaged, name) in roles.items():
-            scores = await self._call(f"check the {role}", Worker.forward_on, averaged, "score", self.witnesses, name)
+        for weights in (None, *self.other_weights):
+            name = weights or "actor"
+            scores = await self._call(f"check the {name}", Worker.score, self.witnesses, "old_logprobs", weights)
             found = torch.cat([own[sequence.mask] for own, sequence in zip(scores, self.witnesses, strict=True)])
-            if fault := fault_of_values(found) if role == "critic" else fault_of_logprobs(found, temperature):
-                raise Diverged(self.version, role, fault)
+            with self._kind.blame():
+                fault = self._kind.value.logprob_fault(found)
+            if fault:
+                raise Diverged(self.version, name, fault)
+        for role in (role for role in self.roles if implements(role.part.value, CheckedRole)):
+            if fault := await self._call(f"check the {role.name}", Worker.fault_of, role.name, self.witnesses):
+                raise Diverged(self.version, role.name, fault, role.plan.rate_key)
         self._checked_version = self.version
 
     async def train(self, groups: list[Group], total_steps: int) -> dict[str, float]:
         if self._cell is None or self._loss is None:
             return {}
         config, count = self._config, self._config.updates_per_step
-        trains_actor = self.version >= config.critic.only_steps
+        trains_actor = self.version >= self.roles.actor_delay
         # Entropy comes with the gradient pass, and so do the old log-probs when there is only one.
         to_score = (self._loss.inputs - {"entropy", "old_logprobs"} | self._loss.early_inputs) - {"importance"}
         if count > 1 or not trains_actor:
             to_score |= {"old_logprobs"}
         sequences = sequences_of(groups)
         witnesses = within_budget(sequences, config.train.max_tokens)
-        scores = {name: await self._input(sequences, name) for name in sorted(to_score)}
+        scores = {name: await self._call(f"compute {name}", Worker.score, sequences, name) for name in sorted(to_score)}
         sequences = self._loss.prepare(with_each(sequences, **scores))
-        fresh = [fresh_tokens(sequence, self.version, config) for sequence in sequences]
+        fresh = [fresh_tokens(own, self.version, config, self.roles.published is None) for own in sequences]
         before = [sequence.old_logprobs for sequence in sequences] if "old_logprobs" in to_score else []
         if self.exactness:
             await self.exactness.check(sequences, before, fresh)
 
         parts = split_into_updates(sequences, count, config.loss)
         batches = {self.version * count + index: part for index, part in enumerate(parts) if part}
-        metrics = await self._train_actor(batches, total_steps * count, before, fresh) if trains_actor else {}
+        step = StepBatches(self.version + 1, batches, total_steps * count)
+        metrics = await self._train_actor(step, before, fresh) if trains_actor else {}
         self._loss.review(sequences, before)
-        if "values" in self._loss.inputs:
-            metrics |= await self._train_critic(batches, total_steps * count)
-        if config.ema.enabled:
-            metrics["train/ema_decay"] = decay = config.ema.decay(self.version + 1)
-            await self._change("update the average", Worker.update_average, decay)
+        for role in (role for role in self.roles if implements(role.part.value, LearningRole)):
+            seed = self._seed_for(role.name, step.step)
+            metrics |= await self._change(f"update the {role.name}", Worker.learn, role.name, step, seed)
         metrics |= logprob_gap(sequences, before, fresh)
         metrics |= await self._end_step(self._cell)
         self.witnesses = witnesses or self.witnesses
-        if self._cell.is_apart:
+        if self._cell.is_restartable:
             metrics["train/restarts"] = self._recovery.restarts
         return metrics
 
+    def _seed_for(self, purpose: str, number: int) -> int | None:
+        """Ranks in other processes must draw alike, and again after a restart."""
+        is_elsewhere = self._cell is not None and self._cell.is_restartable
+        return derive_seed(self._config.run.seed, purpose, number) if is_elsewhere else None
+
+    async def _train_actor(self, step: StepBatches, before: list[Tensor], fresh: list[Tensor]) -> dict[str, float]:
+        """Where the gradient pass sees the sampling weights, its log-probs go into `before`."""
+        config, updates, started = self._config, list[Update](), time.perf_counter()
+        # Its schedule begins when it does.
+        skipped = self.roles.actor_delay * config.updates_per_step
+        rate = partial(learning_rate, config.optim, total_updates=step.total_updates - skipped)
+        for number, part in step.batches.items():
+            if self.exactness and not updates:
+                part = with_each(part, must_match=fresh[: len(part)])
+            seed = self._seed_for("update", number)
+            updates.append(await self._change("finish an update", Worker.update, part, rate(number - skipped), seed))
+            if len(updates) == 1:
+                before[: len(part)] = updates[0].logprobs
+                if self.exactness:
+                    await self.exactness.check(part, before, fresh)
+        metrics = Update.means(updates, "train/") | {"train/lr": rate(self.version * config.updates_per_step - skipped)}
+        if computed := sum(update.computed_tokens for update in updates):
+            metrics["perf/train_computed_tokens"] = computed
+        if ideal := sum(update.ideal_seconds for update in updates):
+            metrics["perf/train_mfu"] = ideal / (time.perf_counter() - started)
+        return metrics
+
     async def _end_step(self, cell: TrainerCell) -> dict[str, float]:
-        """Returns the metrics of the ranks' providers, each a mean over the ranks that report it."""
-        reports = await self._recovery.surviving(partial(cell.call_all, "end a step", Worker.end_step))
+        """Return the metrics of the ranks' providers, each a mean over the ranks that report it."""
+        reports = await self._recovery.with_restarts(lambda: cell.call_all("end a step", Worker.end_step))
         self.version, self._recovery.restarts_in_a_row = self.version + 1, 0
         self._recovery.note_call(Worker.end_step)
         self._recovery.note_end_of(self.version)
@@ -160,106 +206,52 @@ class TrainerController:
         rows = [metrics for metrics, _ in reports]
         return {name: fmean(row[name] for row in rows if name in row) for own in rows for name in own}
 
-    async def _input(self, sequences: list[TrainingSequence], name: str) -> list[Tensor]:
-        averaged = name == "ref_logprobs" and self._config.ref.mode == "ema"
-        asked = "old_logprobs" if averaged else name
-        scores: list[Tensor] = await self._call(
-            f"compute {name}", Worker.forward_on, averaged, "score", sequences, asked
-        )
-        return scores
-
-    async def _train_actor(
-        self, batches: Batches, total_updates: int, before: list[Tensor], fresh: list[Tensor]
-    ) -> dict[str, float]:
-        """Where the gradient pass sees the sampling weights, its log-probs go into `before`."""
-        assert self._cell is not None
-        config, updates, started = self._config, list[Update](), time.perf_counter()
-        # Its schedule begins when it does.
-        skipped = config.critic.only_steps * config.updates_per_step
-        for number, part in batches.items():
-            if self.exactness and not updates:
-                part = with_each(part, must_match=fresh[: len(part)])
-            # Ranks in other processes must draw alike, and again after a restart.
-            seed = derive_seed(config.run.seed, "update", number) if self._cell.is_apart else None
-            rate = learning_rate(config.optim, number - skipped, total_updates - skipped)
-            updates.append(await self._change("finish an update", Worker.update, part, rate, seed))
-            if len(updates) == 1:
-                before[: len(part)] = updates[0].logprobs
-                if self.exactness:
-                    await self.exactness.check(part, before, fresh)
-        first_rate = learning_rate(
-            config.optim, self.version * config.updates_per_step - skipped, total_updates - skipped
-        )
-        metrics = _means(updates, "train/") | {"train/lr": first_rate}
-        if computed := sum(update.computed_tokens for update in updates):
-            metrics["perf/train_computed_tokens"] = computed
-        if ideal := sum(update.ideal_seconds for update in updates):
-            metrics["perf/train_mfu"] = ideal / (time.perf_counter() - started)
-        return metrics
-
-    async def _train_critic(self, batches: Batches, total_updates: int) -> dict[str, float]:
-        optim, peak = self._config.optim, self._config.critic.lr
-        if peak is not None:
-            optim = dataclasses.replace(optim, lr=peak, min_lr=min(peak, optim.min_lr))
-        updates = [
-            await self._change("update the critic", Worker.update_critic, part, learning_rate(optim, n, total_updates))
-            for n, part in batches.items()
-        ]
-        return _means(updates, "train/value_")
-
     async def score(self, sequences: list[TrainingSequence]) -> list[Tensor]:
-        """Log-probs under the weights that engines get."""
-        call = Worker.forward_on, self._config.ema.is_published, "score", sequences, "old_logprobs"
-        logprobs: list[Tensor] = await self._call("score a probe", *call)
-        return logprobs
+        """Return the log-probs under the weights that engines get."""
+        return await self._call("score a probe", Worker.score, sequences, "old_logprobs", self.roles.published)
 
-    async def trace(self, token_ids: list[int]) -> Trace:
-        trace: Trace = await self._call("trace a sequence", Worker.forward, "trace", token_ids)
-        return trace
+    async def trace(self, keys: list[int]) -> Trace:
+        return await self._call("trace a sequence", Worker.trace, keys)
 
-    async def update_weights(self, again: bool = False) -> int | None:
-        """The version that was sent to the engine, or None if nothing was. `again` repeats one that was sent."""
-        if self._cell is None:
-            return None
-        return await self._recovery.surviving(partial(self._cell.update_weights, self.version, again))
+    async def update_weights(self, transport: Part[Transport], engine: Part[Engine]) -> int:
+        """Return the version that the cell has sent to the engine."""
+        cell = self._cell
+        assert cell is not None
+        return await self._recovery.with_restarts(lambda: cell.update_weights(self.version, transport, engine))
 
     async def set_offloaded(self, offloaded: bool) -> None:
         if self._cell is not None and offloaded != self._recovery.is_offloaded:
-            method = "offload" if offloaded else "onload"
-            await self._call(method, Worker.forward, method)
+            await self._call("offload" if offloaded else "onload", Worker.set_offloaded, offloaded)
             self._recovery.is_offloaded = offloaded
 
     async def save(self, folder: Path) -> None:
         if self._cell is not None:
-            await self._write(folder, "save a checkpoint", Worker.forward, "save")
+            await self._write("save a checkpoint", Worker.save, folder)
             (folder / _PROVIDER_STATES).write_text(json.dumps(self._provider_states[self.version]))
 
-    async def export(self, folder: Path, averaged: bool) -> None:
-        await self._write(folder, "export the model", Worker.forward_on, averaged, "export")
+    async def export(self, folder: Path, weights: str | None) -> None:
+        """Write the actor, or the `WeightsRole` of that name."""
+        await self._write("export the model", Worker.export, folder, weights)
 
-    async def check_export(self, folder: Path) -> None:
-        if lacking := await self._call("check its export", Worker.what_export_lacks, folder):
-            raise MilesError(f"The trainer's export is not a whole model, so it was not kept: {lacking}.")
+    async def export_fault(self, folder: Path) -> str | None:
+        return await self._call("check its export", Worker.export_fault, folder)
 
-    async def _write(self, folder: Path, purpose: str, *call: Any) -> None:
-        if (cell := self._cell) is None:
-            return
+    async def _write(
+        self, purpose: str, method: Callable[[Worker, Path, *Arguments], None], folder: Path, *arguments: *Arguments
+    ) -> None:
+        cell = self._cell
+        assert cell is not None
         earlier = set(folder.glob("*"))
 
         async def write() -> None:
             # What a lost trainer left half written.
             for path in set(folder.glob("*")) - earlier:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-            await cell.call(purpose, *call, folder)
+            await cell.call(purpose, method, folder, *arguments)
 
-        await self._recovery.surviving(write)
+        await self._recovery.with_restarts(write)
 
     async def close(self) -> None:
         if self._cell is not None:
             self._recovery.close()
             await self._cell.close()
-
-
-def _means(updates: list[Update], prefix: str) -> dict[str, float]:
-    rows = [update.metrics | {"grad_norm": update.grad_norm} for update in updates]
-    return {prefix + name: fmean(row.get(name, 0.0) for row in rows) for name in rows[0]}

@@ -6,7 +6,7 @@ from miles_core.config.schema import OptimizerSettings
 
 
 def learning_rate(settings: OptimizerSettings, update: int, total_updates: int) -> float:
-    """The rate of an update, counted from 0."""
+    """Return the rate of an update, counted from 0, under settings such as `config.optim`."""
     if update < settings.warmup_iters:
         return settings.lr * (update + 1) / settings.warmup_iters
     if settings.decay_style == "constant":

@@ -6,38 +6,48 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from miles_core.errors import InputError, MilesError, PluginError, suggestion
 from miles_core.plugins.parts import Part, Parts, in_order
-from miles_core.plugins.plan import Plan
-from miles_core.training.protocols import Objective, TokenLoss
-from miles_core.training.roles import check_roles
-from miles_core.training.sequences import INPUTS, TrainingSequence, with_each
+from miles_core.specs.capabilities import (
+    BySequence,
+    GivingReturns,
+    ReadingInputs,
+    ShapingAdvantages,
+    ShapingRewards,
+    implements,
+)
+from miles_core.specs.loss import Objective, TokenLoss
+from miles_core.training.roles import CORE_INPUTS, Roles, names_in, provided_inputs
+from miles_core.types.errors import InputError, MilesError, PluginError, suggestion
+from miles_core.types.sequences import TrainingSequence, with_each
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def inputs_of(*parts: Part[Any]) -> frozenset[str]:
-    names: set[str] = set()
-    for part in parts:
-        inputs = getattr(part.value, "inputs", ())
-        declared = {inputs} if isinstance(inputs, str) else set(inputs)
-        for name in declared - INPUTS:
-            raise InputError(f"{part.label} asks for the unknown input {name!r}.{suggestion(name, INPUTS)}")
-        names |= declared
-    return frozenset(names)
+def inputs_of(*parts: Part[object]) -> frozenset[str]:
+    return frozenset[str]().union(
+        *(names_in(own.value.inputs) for own in parts if implements(own.value, ReadingInputs))
+    )
+
+
+def check_inputs(readers: list[Part[object]], parts: Parts) -> None:
+    known = CORE_INPUTS.union(provided_inputs(parts))
+    for reader in readers:
+        for name in inputs_of(reader) - known:
+            raise InputError(f"{reader.label} asks for the unknown input {name!r}.{suggestion(name, known)}")
 
 
 class StepLoss:
-    """The providers that see the whole step: the advantage, its shapings and the corrections."""
+    """It holds the providers that see the whole step: the advantage, its shapings and the corrections."""
 
-    def __init__(self, parts: Parts, plan: Plan) -> None:
+    def __init__(self, parts: Parts) -> None:
         self._advantage, self._corrections = parts.one("advantage"), parts.all("correction")
         self._shapings, objective = parts.all("shaping"), parts.one("objective")
-        can_wait = all(getattr(correction.value, "by_sequence", False) for correction in self._corrections)
+        check_inputs([self._advantage, *self._corrections, *self._shapings, objective], parts)
+        can_wait = all(implements(own.value, BySequence) and own.value.by_sequence for own in self._corrections)
         can_wait &= "entropy" not in inputs_of(*self._corrections)
         self.early_inputs = inputs_of(self._advantage, *self._shapings, *([] if can_wait else self._corrections))
-        """Needed before the gradient pass."""
+        """These are needed before the gradient pass."""
         self.inputs = self.early_inputs | inputs_of(objective, *self._corrections)
         if self._corrections and "importance" not in inputs_of(objective):
             raise InputError(
@@ -45,23 +55,24 @@ class StepLoss:
                 "Have it do so, or turn the correction off, as --no-use-tis does."
             )
         for shaping in self._shapings:
-            if not any(hasattr(shaping.value, method) for method in ("rewards", "advantages")):
+            if not (implements(shaping.value, ShapingRewards) or implements(shaping.value, ShapingAdvantages)):
                 raise InputError(f"{shaping.label} would do nothing: it has no method `rewards` or `advantages`.")
-        if "values" in self.inputs:
-            self._advantage.require("the critic behind the input `values`", "returns")
-        check_roles(plan, self.inputs)
+        self.roles, self._returns = Roles(parts, self.inputs), None
+        for role in (role for role in self.roles if role.plan.reads_returns):
+            self._returns = self._advantage.require(GivingReturns, f"the role {role.name}").returns
+        self.roles.check_trainer(parts)
 
     def prepare(self, sequences: list[TrainingSequence]) -> list[TrainingSequence]:
-        """The sequences with their advantages, their importance weights and any returns."""
+        """Return the sequences with their advantages, their importance weights and any returns."""
         sequences = [without_masked_values(sequence) for sequence in sequences]
         for shaping in self._shapings:
             sequences = with_shaped_rewards(shaping, sequences)
         advantages = per_token(self._advantage, sequences)
-        if "values" in self.inputs:
-            sequences = with_each(sequences, returns=per_token(self._advantage, sequences, "returns"))
-        for shaping in (shaping for shaping in self._shapings if hasattr(shaping.value, "advantages")):
-            advantages = per_token(shaping, with_each(sequences, advantages=advantages), "advantages")
+        if self._returns is not None:
+            sequences = with_each(sequences, returns=per_token(self._advantage, sequences, self._returns))
         sequences = with_each(sequences, advantages=advantages)
+        for shaping in self._shapings:
+            sequences = with_shaped_advantages(shaping, sequences)
         given = {"importance", *(sequences[0].tensors if sequences else ())}
         # Otherwise the gradient pass has what they lack, and `ReducedObjective` applies them.
         return weighted(self._corrections, sequences) if inputs_of(*self._corrections) <= given else sequences
@@ -83,7 +94,7 @@ def weighted(corrections: list[Part[Any]], sequences: list[TrainingSequence]) ->
 
 
 def with_shaped_rewards(shaping: Part[Any], sequences: list[TrainingSequence]) -> list[TrainingSequence]:
-    if not hasattr(shaping.value, "rewards"):
+    if not implements(shaping.value, ShapingRewards):
         return sequences
     with shaping.blame():
         rewards = list(map(float, in_order(shaping.value.rewards(tuple(sequences)), len(sequences))))
@@ -96,12 +107,21 @@ def with_shaped_rewards(shaping: Part[Any], sequences: list[TrainingSequence]) -
     return with_each(sequences, reward=rewards)
 
 
-def per_token(part: Part[Any], sequences: list[TrainingSequence], method: str = "__call__") -> list[Tensor]:
+def with_shaped_advantages(shaping: Part[Any], sequences: list[TrainingSequence]) -> list[TrainingSequence]:
+    if not implements(shaping.value, ShapingAdvantages):
+        return sequences
+    return with_each(sequences, advantages=per_token(shaping, sequences, shaping.value.advantages))
+
+
+def per_token(
+    part: Part[Any], sequences: list[TrainingSequence], method: Callable[..., Any] | None = None
+) -> list[Tensor]:
+    """Call the part, or that method of it, and return a checked tensor for each sequence."""
     import torch
 
     with part.blame():
         # A tuple, since sorting it in place would part the results from their sequences.
-        results = in_order(getattr(part.value, method)(tuple(sequences)), len(sequences))
+        results = in_order((method or part.value)(tuple(sequences)), len(sequences))
         tensors = []
         for sequence, result in zip(sequences, results, strict=True):
             tensor = torch.as_tensor(result, dtype=torch.float32).detach()
@@ -121,13 +141,15 @@ def _masked(tensor: Tensor, sequence: TrainingSequence, what: str) -> Tensor:
 
 
 def without_masked_values(sequence: TrainingSequence) -> TrainingSequence:
-    """Zeros at masked positions, since a NaN there would reach the gradient even through a later mask."""
+    """Put zeros at masked positions, since a NaN there would reach the gradient even through a later mask."""
     floats = {name: tensor for name, tensor in sequence.tensors.items() if tensor.is_floating_point()}
-    return sequence.replace(**{name: tensor.where(sequence.mask, 0) for name, tensor in floats.items()})
+    # A role's input may have a row for each position.
+    masks = {name: sequence.mask.view(-1, *[1] * (own.ndim - 1)) for name, own in floats.items() if own.ndim > 1}
+    return sequence.replace(**{name: own.where(masks.get(name, sequence.mask), 0) for name, own in floats.items()})
 
 
 class ReducedObjective:
-    """An objective as the `SequenceLoss` that trainers take."""
+    """It turns an objective into the `SequenceLoss` that trainers take."""
 
     def __init__(self, objective: Part[Objective], corrections: Callable[[], list[Part[Any]]] = list) -> None:
         self._objective, self._corrections = objective, corrections
@@ -150,13 +172,3 @@ class ReducedObjective:
                 raise MilesError(f"its {name} is a {type(terms[name]).__name__}, not a tensor with a value per token.")
             sums = {name: _masked(term.float(), sequence, name).sum() * sequence.share for name, term in terms.items()}
         return sums["loss"], {name: value.detach() for name, value in sums.items()}
-
-
-def value_loss(clip: float, sequence: TrainingSequence) -> tuple[Tensor, dict[str, Tensor]]:
-    """The critic's `SequenceLoss`: the larger squared error of the value and of the value held near the old one."""
-    new, old, returns = sequence.new_values.cpu(), sequence.values, sequence.returns
-    free, clipped = (new - returns).square(), (old + (new - old).clamp(-clip, clip) - returns).square()
-    is_clipped = ((new - old).abs() > clip) & (clipped > free)
-    terms = {"loss": clipped.where(is_clipped, free), "clipfrac": is_clipped.float()}
-    sums = {name: term.where(sequence.mask, 0).sum() * sequence.share for name, term in terms.items()}
-    return sums["loss"], {name: value.detach() for name, value in sums.items()}

@@ -6,7 +6,7 @@ import socket
 from datetime import timedelta
 from typing import Any
 
-from miles_core.training.protocols import Rank
+from miles_core.specs.launcher import Rank
 
 
 class ProcessGroup:
@@ -15,7 +15,7 @@ class ProcessGroup:
         self._store: Any = None
 
     def listen(self) -> tuple[str, int] | None:
-        """The first rank's address."""
+        """Return the address of the store, which the first rank opens."""
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         if self._rank.index:

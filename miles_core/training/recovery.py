@@ -3,75 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import pickle
-import tempfile
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from loguru import logger
 
-from miles_core.errors import MilesError
 from miles_core.training.cell import TrainerCell
+from miles_core.training.journal import Journal
 from miles_core.training.worker import Worker
+from miles_core.types.errors import MilesError
 
 T = TypeVar("T")
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Small tensors pickle ten times as fast through NumPy."""
-        import torch
-
-        if type(value) is torch.Tensor and value.dtype in (torch.float32, torch.int64, torch.bool):
-            return torch.from_numpy, (value.numpy(force=True),)
-        return NotImplemented
-
-
-class Journal:
-    """The calls that changed the trainer. In a nameless file, as checkpoints may be far apart."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._folder, self.length = folder, 0
-        self._file: IO[bytes] | None = None
-        self._failure: str | None = None
-
-    def add(self, entry: Any) -> None:
-        """If that fails, the run goes on, and the checkpoint that it may yet write gets the journal's room."""
-        self.length += 1
-        try:
-            if self._failure is None:
-                self._file = self._file or tempfile.TemporaryFile(dir=self._folder, prefix=".partial-")  # noqa: SIM115
-                self._file.seek(0, 2)
-                _Pickler(self._file).dump(entry)
-                self._file.flush()
-        except OSError as error:
-            self._close()
-            self._failure = str(error)
-
-    def entries(self) -> Iterator[Any]:
-        if self._failure is not None and self.length:
-            raise MilesError(
-                f"The updates since the last checkpoint could not be noted in {self._folder}: {self._failure}"
-            )
-        return self._read()
-
-    def _read(self) -> Iterator[Any]:
-        if self._file is not None:
-            self._file.seek(0)
-            for _ in range(self.length):
-                yield pickle.load(self._file)
-
-    def clear(self) -> None:
-        self._close()
-        self._failure, self.length = None, 0
-
-    def _close(self) -> None:
-        file, self._file = self._file, None
-        with suppress(OSError):
-            if file is not None:
-                file.close()
 
 
 class Recovery:
@@ -102,7 +45,7 @@ class Recovery:
 
     async def go_back_to(self, step: int) -> None:
         """Replace the trainer with one that has been through no later step. For a run that is ending."""
-        if self._cell.loss is not None or self._cell.is_hung:
+        if self._cell.failure is not None or self._cell.is_hung:
             raise MilesError(f"The trainer is lost, so step {step} cannot be written.")
         self._journal.length = self._ends[step]
         logger.info("Going back to step {}, from {}.", step, self._origin)
@@ -121,17 +64,17 @@ class Recovery:
     async def restore(self) -> None:
         cell, self._is_restored, entries = self._cell, False, self._journal.entries()
         await cell.launch()
-        await cell.call("load its models", Worker.forward, "start", self._inputs)
+        await cell.call("load its models", Worker.start, self._inputs)
         if self._checkpoint is not None:
             await cell.call("load a checkpoint", Worker.load, *self._checkpoint)
         await cell.call("load its providers' state", Worker.load_provider_states, self._provider_states)
         for call in entries:
             await cell.call("repeat an update", *call)
         if self.is_offloaded:
-            await cell.call("offload", Worker.forward, "offload")
+            await cell.call("offload", Worker.set_offloaded, True)
         self._is_restored = True
 
-    async def surviving(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def with_restarts(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do the work, from its start again if the trainer is lost on the way."""
         async with self._turn:
             while True:
@@ -142,11 +85,11 @@ class Recovery:
                         await self.restore()
                     return await work()
                 except MilesError:
-                    if self._cell.loss is None:
+                    if self._cell.failure is None:
                         raise
 
     def _count_restart(self) -> None:
-        reason = str(self._cell.loss or "Its ranks were ended after an error.")
+        reason = str(self._cell.failure or "Its ranks were ended after an error.")
         if self.restarts_in_a_row >= self._max_restarts:
             raise MilesError(
                 f"The trainer is lost, after {self.restarts_in_a_row} restarts in a row "

@@ -1,70 +1,101 @@
-"""Whether the models that a run names are those that its loss reads, and fit together."""
+"""The roles that a run's loss puts to work, and what they need of the trainer."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from miles_core.config.roles import CriticSettings
-from miles_core.config.schema import Config
-from miles_core.errors import InputError
-from miles_core.plugins.plan import Plan
-from miles_core.rollout.model import ModelInfo, load_tokenizer, loading_model
+from miles_core.plugins.parts import Part, Parts
+from miles_core.specs.capabilities import WeightsRole
+from miles_core.specs.model import ModelSource
+from miles_core.specs.roles import Role, RolePlan
+from miles_core.types.errors import InputError
+from miles_core.types.sequences import TrainingSequence
 
-
-def check_roles(plan: Plan, inputs: frozenset[str]) -> None:
-    config = plan.config
-    ref, teacher = config.ref, config.teacher
-    if "ref_logprobs" in inputs and ref.mode == "none":
-        raise InputError("The loss needs a reference model, but --ref-mode is none.")
-    if "ref_logprobs" not in inputs and (ref.load or ref.mode not in (None, "none")):
-        raise InputError(
-            f"--ref-{'load' if ref.load else 'mode'} is set, but nothing in this run reads a reference. "
-            "Add --use-kl-loss, or leave it out."
-        )
-    if "teacher_logprobs" in inputs and teacher.load is None:
-        raise InputError("The loss needs a teacher. Give --teacher-load.")
-    if "teacher_logprobs" not in inputs and teacher.load is not None:
-        raise InputError("--teacher-load is set, but nothing in this run reads a teacher. Add --use-opd.")
-    if "values" not in inputs and config.critic != CriticSettings():
-        raise InputError(
-            "--critic-*, --value-clip or --num-critic-only-steps is set, but this run has no critic. "
-            "--advantage-estimator ppo has one."
-        )
-    needs = {
-        ("teacher", "--teacher-load"): teacher.load,
-        ("role_adapters", "--ref-lora-adapter-path"): ref.lora_adapter_path,
-        ("role_adapters", "--teacher-lora-adapter-path"): teacher.lora_adapter_path,
-        ("role_offload", "--ref-cpu-offload"): ref.cpu_offload,
-        ("role_offload", "--teacher-cpu-offload"): teacher.cpu_offload,
-        ("lora", "--lora-rank"): config.lora.rank,
-        ("critic", f"the critic of --advantage-estimator {config.providers['advantage'][0]}"): "values" in inputs,
-        ("ema", "--use-ema"): config.ema.enabled,
-    }
-    (trainer,) = plan.chosen("trainer")
-    for feature, flag in filter(needs.get, needs):
-        if feature not in trainer.provider.features:
-            raise InputError(f"The {trainer} cannot serve {flag}. The trainers torch and fsdp can (--train-backend).")
+# The inputs that need no role. The corrections give `importance`, and the actor the others.
+CORE_INPUTS = frozenset({"entropy", "old_logprobs", "importance"})
+_TAKEN = {
+    *CORE_INPUTS,
+    *dir(TrainingSequence),
+    *("group", "episode", "segment", "reward", "prompt_ids", "response_ids", "attachments", "records", "mask"),
+    *("versions", "rollout_logprobs", "logprobs", "advantages", "returns", "share"),
+}
 
 
-def check_vocabularies(config: Config, model: ModelInfo) -> None:
-    """The other models are given the actor's token ids."""
-    import transformers
+def provided_inputs(parts: Parts) -> dict[str, Part[Role]]:
+    """Return the role behind each loss input that is not the core's."""
+    found: dict[str, Part[Role]] = {}
+    for role in parts.all("role"):
+        for name in names_in(role.value.provides):
+            if name in found:
+                raise InputError(f"{role.label} provides the input {name!r}, as does the role {found[name].name!r}.")
+            if name in _TAKEN:
+                raise InputError(f"{role.label} provides the input {name!r}, which every sequence has. Rename it.")
+            found[name] = role
+    return found
 
-    trust, own = config.model.trust_remote_code, model.tokenizer.get_vocab()
-    for role in ("ref", "teacher", "critic"):
-        if role not in config.sections or (path := config.sections[role].load) is None:
-            continue
-        with loading_model(path):
-            architecture = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-        size, vocabulary = architecture.get_text_config().vocab_size, None
-        with suppress(OSError, ValueError):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
-            if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
-                vocabulary = tokenizer.get_vocab()
-            if vocabulary != own and (adapter := getattr(config.sections[role], "lora_adapter_path", None)):
-                vocabulary = (
-                    own if load_tokenizer(path, adapter, architecture, trust).get_vocab() == own else vocabulary
-                )
-        # A folder of weights alone is taken at its size, but a teacher is seldom a relative of the actor.
-        if vocabulary is None and role == "teacher":
-            raise InputError(f"--teacher-load {path} has no tokenizer files to compare with those of {model.path}.")
-        if size < model.vocab_size or vocabulary not in (None, own):
-            raise InputError(f"--{role}-load {path} has another tokenizer or vocabulary than the model {model.path}.")
+
+def names_in(declared: Any) -> set[str]:
+    """Take a lone name for what was meant, not for its letters."""
+    return {declared} if isinstance(declared, str) else set(declared)
+
+
+@dataclass(frozen=True)
+class ActiveRole:
+    name: str
+    part: Part[Role]
+    plan: RolePlan
+
+
+class Roles:
+    """It holds the roles that are not idle in a run whose loss reads these inputs. Each rank has the same."""
+
+    def __init__(self, parts: Parts, inputs: frozenset[str]) -> None:
+        self.inputs, self._active = inputs, dict[str, ActiveRole]()
+        for part in parts.all("role"):
+            with part.blame():
+                if (plan := part.value.plan(inputs)) is not None:
+                    self._active[part.name] = ActiveRole(part.name, part, plan)
+        self.provider_of = {name: role for name, role in provided_inputs(parts).items() if name in inputs}
+        for name, role in self.provider_of.items():
+            if role.name not in self._active:
+                raise InputError(f"{role.label} is idle in this run, but the loss reads its input {name!r}.")
+        self.published = self._published()
+        """Engines get this role's weights, or the actor's if it is None."""
+
+    def __iter__(self) -> Iterator[ActiveRole]:
+        return iter(self._active.values())
+
+    def __getitem__(self, name: str) -> ActiveRole:
+        return self._active[name]
+
+    def _published(self) -> str | None:
+        published = [role for role in self if role.plan.is_published]
+        if len(published) > 1:
+            raise InputError(f"The roles {published[0].name} and {published[1].name} are both published. Keep one.")
+        for role in published:
+            role.part.require(WeightsRole, "as the published weights")
+        return published[0].name if published else None
+
+    @property
+    def trainer_inputs(self) -> frozenset[str]:
+        return (self.inputs & CORE_INPUTS).union(*(role.plan.trainer_inputs for role in self))
+
+    @property
+    def actor_delay(self) -> int:
+        return max((role.plan.actor_delay for role in self), default=0)
+
+    @property
+    def models(self) -> dict[str, ModelSource]:
+        return {role.name: role.plan.model for role in self if role.plan.model}
+
+    def check_trainer(self, parts: Parts) -> None:
+        """Refuse a trainer that would pass over a role, or LoRA, in silence."""
+        needs = [("lora", "--lora-rank")] * bool(parts.plan.config.lora.rank)
+        needs += [need for role in self for need in role.plan.features.items()]
+        (trainer,) = parts.plan.chosen("trainer")
+        for feature, flag in needs:
+            if feature not in trainer.provider.features:
+                known = parts.plan.plugins.candidates
+                able = [own.name for own in known if own.slot == "trainer" and feature in own.provider.features]
+                advice = f" The trainers {' and '.join(able)} can (--train-backend)." if able else ""
+                raise InputError(f"The {trainer} cannot serve {flag}.{advice}")

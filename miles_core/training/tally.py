@@ -6,14 +6,14 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from miles_core.training.sequences import TrainingSequence
+from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class Tally:
-    """For trainers: one rank's results of a pass over the sequences."""
+    """A trainer collects in this one rank's results of a pass over the sequences."""
 
     def __init__(self, sequences: list[TrainingSequence]) -> None:
         self._lengths = [len(sequence.mask) for sequence in sequences]
@@ -21,13 +21,13 @@ class Tally:
         self._terms: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, index: int, scores: Tensor, metrics: Mapping[str, Tensor] | None = None) -> None:
-        """Those of one sequence. Each is for one rank to add."""
+        """Add the results of one sequence, which no other rank may add."""
         self._scores[index] = scores.detach()
         for name, value in (metrics or {}).items():
             self._terms[name].append(value)
 
     def finish(self, from_all_ranks: Callable[[Any], list[Any]]) -> tuple[list[Tensor], dict[str, float]]:
-        """Every sequence's scores, on the CPU and zero if no rank had it, and the sums of the metrics."""
+        """Return every sequence's scores, on the CPU and zero if no rank had it, and the sums of the metrics."""
         import torch
 
         scores = {index: values.to("cpu", copy=True) for index, values in self._scores.items()}

@@ -3,45 +3,55 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from miles_core.errors import InputError, MilesError, PluginError
-from miles_core.plugins.plan import Plan
-from miles_core.run.context import RunContext
-from miles_core.run.seeding import seed_global_generators
-from miles_core.training.exports import what_is_missing
-from miles_core.training.loss import ReducedObjective, value_loss
+from miles_core.plugins.parts import Part, Parts, in_order
+from miles_core.runtime.seeding import seed_global_generators
+from miles_core.specs import capabilities
+from miles_core.specs.capabilities import implements
+from miles_core.specs.launcher import Rank
+from miles_core.specs.model import ModelKind
+from miles_core.specs.roles import Role, StepBatches
+from miles_core.specs.trainer import Trace, Trainer, Update
+from miles_core.training.loss import ReducedObjective
 from miles_core.training.process_group import ProcessGroup
-from miles_core.training.protocols import Rank, Update
-from miles_core.training.sequences import TrainingSequence
+from miles_core.training.roles import Roles
+from miles_core.types.errors import InputError, MilesError, PluginError, blame
+from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class Worker:
-    def __init__(self, plan: Plan, folder: Path | None, rank: Rank) -> None:
+    """All ranks compute the same results, so only the first sends back the large ones.
+
+    An argument `weights` names a `WeightsRole` that stands in for the actor during the call.
+    """
+
+    def __init__(self, parts: Parts, folder: Path | None, rank: Rank) -> None:
         if folder is not None and not folder.is_dir():
             raise InputError(f"Rank {rank.index}, on {rank.host}, does not see {folder}. --save to a shared folder.")
-        self._config = plan.config
-        self._rank, self._group = rank, ProcessGroup(rank, plan.config.train.timeout)
-        self._parts = RunContext(plan, folder=folder).parts
-        self._trainer = self._parts.one("trainer")
-        self._is_distributed = getattr(self._trainer.value, "distributed", False)
+        self._parts = parts
+        self._rank, self._group = rank, ProcessGroup(rank, parts.plan.config.train.timeout)
+        self._trainer: Part[Trainer] = parts.one("trainer")
+        trainer = self._trainer.value
+        self._is_distributed = implements(trainer, capabilities.DistributedTrainer) and trainer.distributed
         if rank.count > 1 and not self._is_distributed:
             raise InputError(f"{self._trainer.label} has one rank, not {rank.count}. Use --train-backend fsdp.")
         if rank.gpus:
             import torch
 
             torch.cuda.set_device(rank.gpus[0])
-        if plan.config.offload.train:
-            self._trainer.require("--offload-train", "offload", "onload")
-        corrections = partial(self._parts.all, "correction")
-        self._losses = [ReducedObjective(objective, corrections) for objective in self._parts.all("objective")]
+        if parts.plan.config.offload.train:
+            self._trainer.require(capabilities.OffloadingTrainer, "--offload-train")
+        corrections = partial(parts.all, "correction")
+        self._losses = [ReducedObjective(objective, corrections) for objective in parts.all("objective")]
         self._is_between_steps = True
 
     def listen(self) -> tuple[str, int] | None:
@@ -50,61 +60,77 @@ class Worker:
     def join(self, host: str, port: int) -> None:
         self._group.join(host, port)
 
-    def forward(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        """Only the first rank's result is sent back."""
+    def start(self, inputs: frozenset[str]) -> None:
+        self._roles = Roles(self._parts, inputs)
+        for role in self._roles:
+            with self._on_behalf_of(role.part):
+                role.part.value.start(self._trainer.value)
         with self._trainer.blame():
-            result = getattr(self._trainer.value, method)(*arguments, **keywords)
-        return None if self._rank.index else result
+            self._trainer.value.start(self._roles.trainer_inputs)
 
-    def forward_on(self, averaged: bool, method: str, *arguments: Any) -> Any:
-        with self._holding(averaged):
-            return self.forward(method, *arguments)
-
-    @contextmanager
-    def _holding(self, averaged: bool) -> Iterator[None]:
-        if averaged:
-            self.forward("swap_average")
-        try:
-            yield
-        finally:
-            if averaged:
-                self.forward("swap_average")
+    def _on_behalf_of(self, role: Part[Role]) -> AbstractContextManager[None]:
+        """A role works through the trainer, so an error may be either's."""
+        return blame(f"{self._trainer.label}, called by {role.label.replace('The', 'the', 1)},")
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """A `MilesError`, from the trainer or from its loss, refuses a change. Any other may come half way."""
-        before, self._is_between_steps = self._is_between_steps, False
-        try:
-            yield
-        except (InputError, PluginError) as error:
-            is_of_the_trainer = str(error).startswith(self._trainer.label)
-            if not is_of_the_trainer or isinstance(error.__cause__, MilesError):
-                self._is_between_steps = before
-            raise
+    def _holding(self, weights: str | None) -> Iterator[Trainer]:
+        if weights is None:
+            with self._trainer.blame():
+                yield self._trainer.value
+            return
+        role = self._roles[weights].part
+        with self._on_behalf_of(role), role.require(capabilities.WeightsRole, weights).swapped_in(self._trainer.value):
+            yield self._trainer.value
 
-    def update_critic(self, sequences: list[TrainingSequence], lr: float) -> Any:
-        with self._changing():
-            return self.forward("update_critic", sequences, partial(value_loss, self._config.critic.value_clip), lr)
+    def score(self, sequences: list[TrainingSequence], name: str, weights: str | None = None) -> list[Tensor]:
+        self._check_attachments(sequences)
+        if (role := self._roles.provider_of.get(name)) is None:
+            with self._holding(weights) as trainer:
+                scores = _one_row_per_position(trainer.score(sequences, name), sequences, name)
+        else:
+            with self._on_behalf_of(role):
+                scores = _one_row_per_position(role.value.score(self._trainer.value, sequences, name), sequences, name)
+        return [] if self._rank.index else scores
+
+    def _check_attachments(self, sequences: list[TrainingSequence]) -> None:
+        self._trainer.check_attachments(own for sequence in sequences for own in sequence.attachments)
 
     def update(self, sequences: list[TrainingSequence], lr: float, seed: int | None = None) -> Update:
+        self._check_attachments(sequences)
         if seed is not None:
             seed_global_generators(seed)
-        with self._changing():
-            update: Update = self.forward("update", sequences, self._losses[0], lr)
-        return update
+        before, self._is_between_steps = self._is_between_steps, False
+        try:
+            with self._trainer.blame():
+                update = self._trainer.value.update(sequences, self._losses[0], lr)
+        except (InputError, PluginError) as error:
+            # A `MilesError`, from the trainer or from its loss, refuses the update. Any other may come half way.
+            if not str(error).startswith(self._trainer.label) or isinstance(error.__cause__, MilesError):
+                self._is_between_steps = before
+            raise
+        return dataclasses.replace(update, logprobs=[]) if self._rank.index else update
 
-    def update_average(self, decay: float) -> None:
-        with self._changing():
-            self.forward("update_average", decay)
+    def learn(self, name: str, step: StepBatches, seed: int | None = None) -> Mapping[str, float]:
+        if seed is not None:
+            seed_global_generators(seed)
+        role, self._is_between_steps = self._roles[name].part, False
+        with self._on_behalf_of(role):
+            metrics = role.require(capabilities.LearningRole, name).learn(self._trainer.value, step)
+            return {key: float(value) for key, value in metrics.items()}
+
+    def fault_of(self, name: str, sequences: list[TrainingSequence]) -> str | None:
+        role = self._roles[name].part
+        with self._on_behalf_of(role):
+            return role.require(capabilities.CheckedRole, name).fault(self._trainer.value, sequences)
 
     def end_step(self) -> tuple[dict[str, float], dict[str, Any]]:
-        """The metrics and the states of this rank's providers. The driver's corrections see the whole step."""
-        report = self._parts.step_metrics(but_for="correction"), self.provider_states()
+        """Return the metrics and the states of this rank's providers. The driver's corrections see the whole step."""
+        report = self._parts.step_metrics("correction"), self.provider_states()
         self._is_between_steps = True
         return report
 
     def is_between_steps(self) -> bool:
-        """Whether nothing has changed the trainer since the last step ended."""
+        """Say whether nothing has changed the trainer since the last step ended."""
         return self._is_between_steps
 
     def provider_states(self) -> dict[str, Any]:
@@ -114,15 +140,15 @@ class Worker:
         self._parts.load_state_dict(states)
 
     def send_weights(self, sender: Callable[[Iterator[tuple[str, Tensor]]], Any]) -> tuple[Any, list[str]]:
-        """The sender's result on rank 0, and the name of every weight, whether or not the sender took it."""
-        names, averaged = [], self._config.ema.is_published
+        """Return the sender's result on rank 0, and the name of every weight, whether or not the sender took it."""
+        names, published = [], self._roles.published
 
         def weights() -> Iterator[tuple[str, Tensor]]:
-            with self._trainer.blame(), self._holding(averaged):
-                for name, tensor in self._trainer.value.named_weights():
+            with self._holding(published) as trainer:
+                for name, tensor in trainer.named_weights():
                     names.append(name)
                     # A sender may keep a view until after the actor is back.
-                    yield name, tensor.clone() if averaged else tensor
+                    yield name, tensor.clone() if published else tensor
 
         stream = weights()
         try:
@@ -133,14 +159,45 @@ class Worker:
                 pass
         return result, names
 
-    def load(self, folder: Path, weights_only: bool) -> None:
-        self.forward("load", folder, weights_only=weights_only)
+    def trace(self, keys: list[int]) -> Trace:
+        with self._trainer.blame():
+            return self._trainer.require(capabilities.TracingTrainer, "a trace").trace(keys)
 
-    def what_export_lacks(self, folder: Path) -> str | None:
-        return None if self._rank.index else what_is_missing(folder, self._config.model.trust_remote_code)
+    def set_offloaded(self, offloaded: bool) -> None:
+        trainer = self._trainer.require(capabilities.OffloadingTrainer, "--offload-train")
+        with self._trainer.blame():
+            trainer.offload() if offloaded else trainer.onload()
+
+    def save(self, folder: Path) -> None:
+        with self._trainer.blame():
+            self._trainer.value.save(folder)
+
+    def load(self, folder: Path, weights_only: bool) -> None:
+        with self._trainer.blame():
+            self._trainer.value.load(folder, weights_only=weights_only)
+
+    def export(self, folder: Path, weights: str | None) -> None:
+        with self._holding(weights) as trainer:
+            trainer.export(folder)
+
+    def export_fault(self, folder: Path) -> str | None:
+        kind: Part[ModelKind] = self._parts.one("model")
+        with kind.blame():
+            return None if self._rank.index else kind.value.export_fault(folder)
 
     def close(self) -> None:
         asyncio.run(self._parts.close())
         self._group.leave()
         # An error may still refer to this worker, while another needs the memory.
-        del self._trainer, self._losses
+        for name in ("_trainer", "_losses", "_roles"):
+            vars(self).pop(name, None)
+
+
+def _one_row_per_position(results: Any, sequences: list[TrainingSequence], name: str) -> list[Tensor]:
+    scores = in_order(results, len(sequences))
+    for own, sequence in zip(scores, sequences, strict=True):
+        if getattr(own, "shape", ())[:1] != sequence.mask.shape:
+            raise MilesError(
+                f"its {name} are {own!r:.80}, not a tensor with a row for each of {len(sequence.mask)} positions."
+            )
+    return [own.detach().cpu() for own in scores]

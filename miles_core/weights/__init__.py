@@ -1,1 +1,1 @@
-"""Publishing the trainer's weights."""
+"""Taking the trainer's weights elsewhere: to the engine, and into folders."""

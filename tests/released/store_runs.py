@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import miles_core
-from miles_core.run.checkpoints import FORMAT_VERSION, sealed
+from miles_core.storage.checkpoints import FORMAT_VERSION, sealed
 from miles_core.testing import FinishedRun, make_tiny_model
 
 FOLDER = Path(__file__).absolute().with_name(f"format-{FORMAT_VERSION}")

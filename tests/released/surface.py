@@ -8,10 +8,10 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-from miles_core import hookspecs
 from miles_core.config.request import Given
 from miles_core.config.upstream import ALWAYS_ON, PLUGIN_ALIASES
 from miles_core.plugins.discovery import HOOKS, PluginSet
+from miles_core.specs import hooks as hookspecs
 
 ROOT, PINNED = Path(__file__).parents[2], Path(__file__).with_name("surface.json")
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
@@ -55,7 +55,7 @@ def surface():
             *(f"hook {hook} {own}" for own in inspect.signature(getattr(hookspecs, hook)).parameters),
         }
     plugins = PluginSet(map(Given, PLUGINS))
-    lines |= {f"provider {offer.slot} {offer.name}" for offer in plugins.offers}
+    lines |= {f"provider {offer.slot} {offer.name}" for offer in plugins.candidates}
     lines |= {f"command {name}" for name in plugins.commands}
     for setting in plugins.catalog:
         lines.add(f"setting {setting.key} {setting.flag} = {setting.default!r}")

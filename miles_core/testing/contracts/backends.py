@@ -9,18 +9,18 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from miles_core.driver.assembly import Assembly
 from miles_core.plugins.parts import Part
-from miles_core.rollout.episodes import Episode, Group, Sampling, Segment
-from miles_core.rollout.policy import Policy
-from miles_core.rollout.protocols import GenerationRequest
-from miles_core.run.assembly import Assembly
+from miles_core.rollout.policy import PolicyHandle
+from miles_core.specs.launcher import Rank
+from miles_core.specs.loss import TokenLoss
 from miles_core.testing.bench import TEMPERATURE
 from miles_core.testing.builders import make_episode, make_group, make_prompt
 from miles_core.testing.contracts.base import Contract, check
 from miles_core.testing.scripted import ScriptedEngine
 from miles_core.testing.tiny import load_plain, plain_distributions, plain_logprobs, shared_model
-from miles_core.training.protocols import Rank, TokenLoss
-from miles_core.training.sequences import TrainingSequence
+from miles_core.types.episodes import Episode, GenerationRequest, Group, Sampling, Segment
+from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,10 +40,10 @@ class EngineContract(Contract):
     """The largest gap allowed in a log-prob."""
 
     @asynccontextmanager
-    async def _started(self) -> AsyncIterator[tuple[Any, Policy]]:
+    async def _started(self) -> AsyncIterator[tuple[Any, PolicyHandle]]:
         async with self._opened() as (engine, context):
             await engine.start()
-            yield engine, Policy(Part(engine, "engine", "The engine"), context.model, self.timeout)
+            yield engine, PolicyHandle(Part(engine, "engine", "The engine"), context)
 
     @check
     async def test_logprobs_are_after_temperature_and_before_truncation(self) -> None:
@@ -156,14 +156,14 @@ class TrainerContract(Contract):
         engine = ScriptedEngine()
         settings = {"rollout.temperature": TEMPERATURE, **settings}
         async with self._assembled(settings, engine=engine, **parts) as run:
-            await run.start(with_trainer=True)
+            await run.start()
             if saved is not None:
                 await run.controller.load(saved, version=1)
             yield run, engine
 
     async def _step(self, run: Assembly) -> dict[str, float]:
         metrics = await run.controller.train(_groups(), total_steps=2)
-        await run.publish()
+        await run.publisher.publish()
         return metrics
 
     @check
@@ -232,7 +232,7 @@ class TrainerContract(Contract):
         with tempfile.TemporaryDirectory() as folder:
             async with self._started({}) as (run, engine):
                 await self._step(run)
-                exported = load_plain(await run.export(Path(folder)))
+                exported = load_plain(await run.exporter.snapshot(Path(folder)))
             for name, weight in engine.weights.items():
                 assert exported.get_parameter(name).to(weight.dtype).equal(weight), f"It exported another {name}."
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequenc
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar, TypeVar
 
-from miles_core.deadlines import deadline
-from miles_core.run.assembly import Assembly
-from miles_core.run.context import RunContext
-from miles_core.run.seeding import seed_global_generators
+from miles_core.driver.assembly import Assembly
+from miles_core.driver.context import Context
+from miles_core.runtime.deadlines import deadline
+from miles_core.runtime.seeding import seed_global_generators
 from miles_core.testing.bench import Bench, stand_ins
 from miles_core.testing.tiny import shared_model
 
@@ -42,7 +42,7 @@ class Contract:
     """Seconds for each test."""
 
     @asynccontextmanager
-    async def _opened(self) -> AsyncIterator[tuple[Any, RunContext]]:
+    async def _opened(self) -> AsyncIterator[tuple[Any, Context]]:
         bench = Bench(self.plugins, self.settings)
         try:
             yield bench.part(self.slot, self.name).value, bench.context
@@ -64,11 +64,11 @@ class Contract:
 class CalledContract(Contract):
     """Of a slot whose part can be called on its own."""
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         """One use of the part, and a result that can be compared."""
         raise NotImplementedError
 
-    async def _results(self, part: Any, context: RunContext, turns: range) -> list[Any]:
+    async def _results(self, part: Any, context: Context, turns: range) -> list[Any]:
         results = []
         for turn in turns:
             seed_global_generators(turn)

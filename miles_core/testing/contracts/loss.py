@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
+from miles_core.driver.context import Context
 from miles_core.plugins.parts import Part
-from miles_core.run.context import RunContext
 from miles_core.testing.builders import make_sequence
 from miles_core.testing.contracts.base import CalledContract, check
-from miles_core.training.loss import ReducedObjective, inputs_of, per_token, with_shaped_rewards
-from miles_core.training.sequences import INPUTS, TrainingSequence
+from miles_core.training.loss import (
+    ReducedObjective,
+    check_inputs,
+    inputs_of,
+    per_token,
+    with_shaped_advantages,
+    with_shaped_rewards,
+)
+from miles_core.training.roles import CORE_INPUTS
+from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,13 +53,21 @@ def _alike(first: Tensor, second: Tensor) -> bool:
 
 class _LossContract(CalledContract):
     def _as_in_a_run(self, part: Any, sequence: TrainingSequence) -> TrainingSequence:
-        """Without the tensors that it would not be given."""
-        absent = INPUTS - inputs_of(self._labelled(part))
+        """Take away the tensors that it would not be given. Other roles' inputs look like log-probs."""
+        inputs = inputs_of(self._labelled(part))
+        vars(sequence).update(dict.fromkeys(inputs - vars(sequence).keys(), sequence.rollout_logprobs * 1.5))
+        absent = CORE_INPUTS.union(["ref_logprobs", "teacher_logprobs", "values"]) - inputs
         absent |= set() if self.slot == "objective" else {"logprobs", "importance"}
         absent |= set() if self.slot in ("objective", "shaping") else {"advantages"}
         for name in absent:
             delattr(sequence, name)
         return sequence
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[tuple[Any, Context]]:
+        async with super()._opened() as (part, context):
+            check_inputs([self._labelled(part)], context.parts)
+            yield part, context
 
     def _labelled(self, part: Any) -> Part[Any]:
         return Part(part, self.slot, f"The {self.slot}")
@@ -77,7 +94,7 @@ class _WholeStepContract(_LossContract):
             step = [step[place] for place in order] if order else step
             return [r[s.mask] for s, r in zip(step, self._results_of(part, step), strict=True)]
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         return [result.tolist() for result in self._results_of(part, self._step(part, turn))]
 
     @check
@@ -141,11 +158,9 @@ class ShapingContract(_WholeStepContract):
     slot = "shaping"
 
     def _results_of(self, part: Any, step: list[TrainingSequence]) -> list[Tensor]:
-        """Its rewards and its advantages, summed."""
-        step = with_shaped_rewards(self._labelled(part), step)
-        shapes = hasattr(part, "advantages")
-        advantages = per_token(self._labelled(part), step, "advantages") if shapes else [s.advantages for s in step]
-        return [values + sequence.reward for sequence, values in zip(step, advantages, strict=True)]
+        """Return its rewards and its advantages, summed."""
+        step = with_shaped_advantages(self._labelled(part), with_shaped_rewards(self._labelled(part), step))
+        return [sequence.advantages + sequence.reward for sequence in step]
 
 
 class CorrectionContract(_WholeStepContract):
@@ -170,7 +185,7 @@ class ObjectiveContract(_LossContract):
         gradients = torch.autograd.grad(loss, computed, materialize_grads=True)
         return torch.cat([loss.detach()[None], *(gradient[sequence.mask] for gradient in gradients)])
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         return self._loss_and_gradient(part, _sequence(turn)).tolist()
 
     @check

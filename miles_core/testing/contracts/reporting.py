@@ -8,15 +8,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from miles_core.evaluation.dispatch import EvalPoint, EvalResult
-from miles_core.plugins.parts import settled
-from miles_core.rollout.rollouts import Player
-from miles_core.run.context import RunContext
-from miles_core.run.events import EvalFinished, Event, GroupsCollected, PhaseStarted, RunStarted, StepFinished
+from miles_core.driver.context import Context
+from miles_core.rollout.runner import EpisodeRunner
+from miles_core.runtime.user_code import awaited
+from miles_core.specs.reporting import EvalPoint, EvalResult
 from miles_core.testing.builders import make_group
 from miles_core.testing.contracts.base import CalledContract, Contract, check
 from miles_core.testing.scripted import ScriptedPolicy
 from miles_core.testing.tiny import shared_model
+from miles_core.types.events import EvalFinished, Event, GroupsCollected, PhaseStarted, RunStarted, StepFinished
 
 
 def _files(folder: Path) -> dict[str, bytes]:
@@ -26,18 +26,18 @@ def _files(folder: Path) -> dict[str, bytes]:
 class EvaluatorContract(CalledContract):
     slot = "evaluator"
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         policy = ScriptedPolicy(lambda request: str(request.seed % 3))
         policy.version = turn
-        player = Player(policy, context.parts.one("episode"), context.rewards, context)
-        sampling = player.sampling
+        sampling, timeout = context.kind.value.sampling(), context.config.rollout.episode_timeout
+        player = EpisodeRunner(policy, context.parts.one("episode"), context.rewards, sampling, timeout)
         with tempfile.TemporaryDirectory() as scratch:
             folder = shutil.copytree(shared_model(), Path(scratch, "snapshot"))
 
             async def snapshot() -> Path:
                 return folder
 
-            result = await settled(part(EvalPoint(turn, player, snapshot)))
+            result = await awaited(part(EvalPoint(turn, player, snapshot)))
             assert folder.is_dir() and _files(folder) == _files(shared_model()), (
                 "It changed the snapshot, which is shared, and under `miles eval` is the user's own model."
             )

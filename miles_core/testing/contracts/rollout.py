@@ -9,16 +9,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Sized
 from contextlib import asynccontextmanager
 from typing import Any
 
-from miles_core.errors import MilesError
-from miles_core.rollout.episodes import Episode, Group, Prompt, Refusal
-from miles_core.rollout.protocols import Generation, GenerationRequest
-from miles_core.run.assembly import Assembly
-from miles_core.run.context import RunContext
-from miles_core.run.seeding import seed_global_generators
+from miles_core.driver.assembly import Assembly
+from miles_core.driver.context import Context
+from miles_core.runtime.seeding import seed_global_generators
 from miles_core.testing.bench import ROWS
 from miles_core.testing.builders import make_episode, make_prompt
 from miles_core.testing.contracts.base import CalledContract, Contract, check
 from miles_core.testing.scripted import ScriptedEngine, ScriptedPolicy
+from miles_core.types.episodes import Episode, Generation, GenerationRequest, Group, Prompt, Refusal
+from miles_core.types.errors import MilesError
 
 _FAILED_ROW, _DROPPED_ROWS, _RETRIED_ROWS = 2, (3, 7), (1, 5, 8, 9)
 _MOST_REFUSALS = 2000
@@ -27,7 +26,7 @@ _MOST_REFUSALS = 2000
 class SourceContract(CalledContract):
     slot = "source"
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         return [part.draw() for _ in range(3)]
 
     @check
@@ -58,7 +57,7 @@ class EpisodeContract(CalledContract):
     def _episode(self, max_tokens: int = 64, index: int = 0) -> Episode:
         return make_episode(prompt=copy.deepcopy(self.prompt), max_tokens=max_tokens, index=index)
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         await part(episode := self._episode(index=turn), ScriptedPolicy(self.replies))
         return episode.segments, episode.status, episode.reward
 
@@ -159,8 +158,9 @@ class ScheduleContract(Contract):
     async def _started(self, epochs: int | None = 1, filter: Any = _uneven_filter) -> AsyncIterator[Assembly]:
         parts = {"engine": ScriptedEngine(), "reward": _uneven_reward, "filter": filter}
         settings = {"rollout.source": "file", "rollout.episode": "single_turn", "train.steps": 10 * ROWS}
+        settings |= {"debug.rollout_only": True}
         async with self._assembled(settings | {"train.epochs": epochs}, **parts) as run:
-            await run.start(with_trainer=False)
+            await run.start()
             yield run
 
     async def _steps(self, run: Assembly, first: int, last: int = 10 * ROWS) -> tuple[list[list[int]], list[int]]:

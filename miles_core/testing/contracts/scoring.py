@@ -4,11 +4,14 @@ import copy
 import math
 from typing import Any
 
-from miles_core.plugins.parts import in_order, settled
-from miles_core.rollout.episodes import Episode, Group, Prompt, Refusal
-from miles_core.run.context import RunContext
+from miles_core.driver.context import Context
+from miles_core.plugins.parts import in_order
+from miles_core.runtime.user_code import awaited
+from miles_core.specs.capabilities import implements
+from miles_core.specs.rollout import GroupReward
 from miles_core.testing.builders import make_episode, make_group, make_prompt
 from miles_core.testing.contracts.base import CalledContract, check
+from miles_core.types.episodes import Episode, Group, Prompt, Refusal
 
 _RESPONSES = ("4", r"It is \boxed{4}.", "", " \n", "No idea.", "\u56db \U0001f600 \x00", "}{ %s \\ '\" <a", "9 " * 2000)
 
@@ -27,11 +30,11 @@ class RewardContract(CalledContract):
         return [make_episode(r, prompt=self.prompt, truncated=cut, index=i) for i, (r, cut) in enumerate(cases)]
 
     async def _score(self, part: Any, episodes: list[Episode]) -> list[Any]:
-        if hasattr(part, "score_group"):
-            return in_order(await settled(part.score_group(tuple(episodes))), len(episodes))
-        return [await settled(part(episode)) for episode in episodes]
+        if implements(part, GroupReward):
+            return in_order(await awaited(part.score_group(tuple(episodes))), len(episodes))
+        return [await awaited(part(episode)) for episode in episodes]
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
         return await self._score(part, self._episodes()[turn : turn + 2])
 
     @check
@@ -66,8 +69,8 @@ class FilterContract(CalledContract):
         rewards: list[list[float | None]] = [[1, 0, 0, 1], [0.9] * 7, [0, 0], [0.5], [None, -3, 2.5], [None, 1]]
         return [make_group(each, prompt=self.prompt, id=id) for id, each in enumerate(rewards)]
 
-    async def _call(self, part: Any, context: RunContext, turn: int) -> Any:
-        return await settled(part(self._groups()[turn]))
+    async def _call(self, part: Any, context: Context, turn: int) -> Any:
+        return await awaited(part(self._groups()[turn]))
 
     @check
     async def test_judges_any_scored_group(self) -> None:
@@ -84,5 +87,5 @@ class FilterContract(CalledContract):
         async with self._opened() as (part, _):
             for group in self._groups():
                 before = _as_sampled(group.episodes)
-                await settled(part(group))
+                await awaited(part(group))
                 assert _as_sampled(group.episodes) == before, "It changed the group that it was to judge."

@@ -12,10 +12,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from miles_core.specs.weights import Weights
 from miles_core.testing.contracts.base import Contract, check
 from miles_core.testing.scripted import ScriptedEngine
 from miles_core.testing.tiny import load_plain, shared_model
-from miles_core.weights.publisher import Weights
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,10 +1,7 @@
 """Reading and writing a Hugging Face folder, a tensor at a time."""
 
-import copy
 import json
-import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +43,7 @@ class ModelFiles:
         return tensor
 
 
-def write_model(folder: Path, weights: Iterable[tuple[str, Tensor]], architecture: Any, original: Path) -> None:
+def write_model(folder: Path, weights: Iterable[tuple[str, Tensor]], architecture: Any) -> None:
     folder.mkdir(exist_ok=True)
     held: dict[str, Tensor] = {}
     places: dict[str, str] = {}
@@ -73,8 +70,4 @@ def write_model(folder: Path, weights: Iterable[tuple[str, Tensor]], architectur
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     else:
         flush("model.safetensors")
-    architecture = copy.deepcopy(architecture)
-    architecture.dtype = torch.float32
     architecture.save_pretrained(folder)
-    with suppress(FileNotFoundError):
-        shutil.copyfile(original / "generation_config.json", folder / "generation_config.json")

@@ -11,7 +11,7 @@ from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from miles_core import Config, SequenceLoss, Tally, TrainingSequence, Update
+from miles_core import Config, InputError, SequenceLoss, Tally, Trainer, TrainingSequence, Update, capabilities
 from miles_plugin_megatron import checkpoints
 from miles_plugin_megatron.model import Model
 from miles_plugin_megatron.model_files import write_model
@@ -22,7 +22,9 @@ from miles_plugin_megatron.settings import MegatronSettings
 from miles_plugin_megatron.weights import ShardedWeights
 
 
-class MegatronTrainer:
+class MegatronTrainer(
+    Trainer, capabilities.DistributedTrainer, capabilities.EmaTrainer, capabilities.OffloadingTrainer
+):
     distributed = True
 
     def __init__(self, settings: MegatronSettings, config: Config) -> None:
@@ -100,6 +102,8 @@ class MegatronTrainer:
 
     @torch.no_grad()
     def score(self, sequences: list[TrainingSequence], name: str) -> list[Tensor]:
+        if name not in (*self._frozen, "old_logprobs", "entropy"):
+            raise InputError(f"The trainer has no model that gives the input {name!r}.")
         model, tally = self._frozen.get(name, self._actor), Tally(sequences)
         if name in self._on_host:
             self._on_host[name].bring_back()
@@ -149,7 +153,7 @@ class MegatronTrainer:
         weights = self._weights.stream(partial(self._optimizer.read, "master"))
         try:
             if torch.distributed.get_rank() == 0:
-                write_model(folder, weights, self._actor.architecture, self._weights.files.folder)
+                write_model(folder, weights, self._actor.architecture)
         finally:
             for _ in weights:
                 pass

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from miles_core import Config, InputError, Provider, Slot, hookimpl
+from miles_core import Config, InputError, Provider, Slot, ToolCall, hookimpl
 from miles_plugin_openenv.agents import AgentEpisodes, agent_function
 from miles_plugin_openenv.chat import Chat, ChatEnded, Chats, Reply, opening_of
 from miles_plugin_openenv.errors import ActionFailed, CapHit, InvalidAction, SandboxError, Throttled
@@ -21,7 +21,6 @@ from miles_plugin_openenv.settings import (
     ServerSettings,
     has_environment,
 )
-from miles_plugin_openenv.tool_calls import ToolCall
 from miles_plugin_openenv.turns import EnvironmentEpisodes
 
 __all__ = [

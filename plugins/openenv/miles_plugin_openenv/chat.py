@@ -7,10 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from miles_core import Episode, InputError, MilesError, Policy, RunContext, Segment, is_outage, load_function
-from miles_plugin_openenv.rendering import Message, Renderer, Tools
+from miles_core import (
+    Episode,
+    InputError,
+    MilesError,
+    ParsedReply,
+    Policy,
+    RunContext,
+    Segment,
+    ToolCall,
+    is_outage,
+    load_function,
+)
+from miles_plugin_openenv.rendering import ChatFormat, Message, Tools
 from miles_plugin_openenv.settings import ChatSettings
-from miles_plugin_openenv.tool_calls import ToolCall, parse_tool_calls, split_reasoning
 
 
 class ChatEnded(Exception):
@@ -41,10 +51,18 @@ class Chats:
     def __init__(self, context: RunContext) -> None:
         self.settings = context.config.section(ChatSettings)
         path = self.settings.tool_parser_path
-        self.parse = load_function(path, "--chat-tool-parser-path") if path else parse_tool_calls
-        self.renderer = Renderer(context.model, context.flags["--apply-chat-template-kwargs"])
-        if not context.model.tokenizer.chat_template:
+        self._own_parser = load_function(path, "--chat-tool-parser-path") if path else None
+        self._renderer = context.renderer
+        self.format = ChatFormat(context, context.flags["--apply-chat-template-kwargs"])
+        if context.config.providers["renderer"] == ("chat_template",) and not context.model.tokenizer.chat_template:
             raise InputError(f"The model {context.model.path} has no chat template, which chat turns need.")
+
+    def parse(self, text: str, tools: Tools) -> ParsedReply:
+        if self._own_parser is None or not tools:
+            return self._renderer.parse(text, tools)
+        plain = self._renderer.parse(text, [])
+        content, calls = self._own_parser(plain.content, tools)
+        return ParsedReply(content, plain.thinking, calls)
 
     def start(self, episode: Episode, policy: Policy) -> "Chat":
         return Chat(self, episode, policy)
@@ -60,7 +78,7 @@ class Chat:
     def __init__(self, chats: Chats, episode: Episode, policy: Policy) -> None:
         self.turns = 0
         self._chats, self._episode, self._policy = chats, episode, policy
-        self._renderer = chats.renderer.with_arguments(episode.prompt.template_arguments)
+        self._format = chats.format.with_arguments(episode.prompt.template_arguments)
         self._text: str | None = None
         """What the last segment spells, but for the token that ended its last reply."""
         self._ending = ""
@@ -110,13 +128,13 @@ class Chat:
 
     def _bring_up_to(self, messages: list[Message], tools: Tools | None) -> str:
         """Append what is new. If the past has changed instead, begin a segment, so that the old one stays true."""
-        episode, renderer = self._episode, self._renderer
+        episode = self._episode
         segment, room = episode.segments[-1], self._policy.model.context_length
         identities = [_identity(place, message) for place, message in enumerate(messages)]
 
         def rendered(as_sampled: Container[str]) -> str:
             pairs = zip(identities, messages, strict=True)
-            return renderer.text([self._as_sampled[key] if key in as_sampled else own for key, own in pairs], tools)
+            return self._format.text([self._as_sampled[key] if key in as_sampled else own for key, own in pairs], tools)
 
         restored: list[str] = []
         try:
@@ -132,36 +150,36 @@ class Chat:
             with suppress(Exception):  # Some insist on a call before each tool result.
                 longer = rendered(self._in_segment)
         if past is not None and longer is not None and longer.startswith(past) and longer != past:
-            token_ids = renderer.tokens(longer[len(past) :].removeprefix(self._ending), is_start=False)
-            if len(segment.prompt_ids) + len(segment.response_ids) + len(token_ids) >= room:
+            news = self._format.tokens(longer[len(past) :].removeprefix(self._ending), is_start=False)
+            if segment.length + len(news.token_ids) >= room:
                 raise self._ended("context")
-            self._policy.observe(episode, token_ids)
+            self._policy.observe(episode, news.token_ids, news.attachments)
             return longer
-        if len(token_ids := renderer.tokens(text, is_start=True)) >= room:
+        tokenized = self._format.tokens(text, is_start=True)
+        if episode.prompt.attachments and not (self.turns or tokenized.attachments):
+            raise InputError(f"Row {episode.prompt.row} has attachments, which the renderer leaves out of its chat.")
+        if len(token_ids := tokenized.token_ids) >= room:
             if self.turns:
                 raise self._ended("context")
             raise ValueError(f"the first turn has {len(token_ids)} tokens, and the context has room for {room}")
-        if segment.response_ids:
-            episode.segments.append(Segment(token_ids))
-        else:
-            episode.segments[-1] = Segment(token_ids)
+        if not segment.response_ids:
+            episode.segments.pop()
+        episode.segments.append(Segment(token_ids, attachments=list(tokenized.attachments)))
         self._in_segment = restored
         return text
 
     def _read(self, said: str, tools: Tools, truncated: bool, context_tokens: int, tokens: int) -> Reply:
-        thinking, text = split_reasoning(said)
-        calls: list[ToolCall] = []
-        fault = None
+        parsed, fault = self._chats.parse(said, []), None
         if tools and not truncated:
             try:
-                text, calls = self._chats.parse(text, tools)
+                parsed = self._chats.parse(said, tools)
             except Exception as error:
                 # A parser of the user's may stumble over a reply in any way.
                 if isinstance(error, MilesError) or is_outage(error):
                     raise
                 fault = f"That tool call cannot be read: {error}."
-        text = self._renderer.without_specials(text)
-        message: Message = {"role": "assistant", "content": thinking + text}
+        text, calls = self._format.without_specials(parsed.content), parsed.tool_calls
+        message: Message = {"role": "assistant", "content": parsed.thinking + text}
         if calls:
             # Nine letters and digits, as Mistral's template demands.
             message["tool_calls"] = [

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from miles_core import ModelInfo
+from miles_core import Attachment, RunContext, Tokenized
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]]
@@ -19,18 +19,20 @@ _TOOL_GUIDE = (
 )
 
 
-class Renderer:
-    def __init__(self, model: ModelInfo, template_arguments: Mapping[str, Any]) -> None:
-        self._model, self._arguments = model, template_arguments
+class ChatFormat:
+    """It gives the run's renderer messages that are safe, and in the form that the template takes."""
+
+    def __init__(self, context: RunContext, template_arguments: Mapping[str, Any]) -> None:
+        model, self._renderer, self._arguments = context.model, context.renderer, template_arguments
         specials = [str(token) for token in model.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
         self._template_has_tools: bool | None = None
 
-    def with_arguments(self, template_arguments: Mapping[str, Any]) -> "Renderer":
-        """Return a renderer in which a row's own arguments override the run's."""
-        renderer = copy.copy(self)
-        renderer._arguments = {**self._arguments, **template_arguments}
-        return renderer
+    def with_arguments(self, template_arguments: Mapping[str, Any]) -> "ChatFormat":
+        """Return a format in which a row's own arguments override the run's."""
+        own = copy.copy(self)
+        own._arguments = {**self._arguments, **template_arguments}
+        return own
 
     def text(self, messages: list[Message], tools: Tools | None) -> str:
         """Render the conversation. None stands for the tools among the template's arguments."""
@@ -47,12 +49,15 @@ class Renderer:
         if messages[-1]["role"] != "assistant":
             # A row that ends in the start of a reply says nothing of later turns.
             arguments |= {"continue_final_message": False, "add_generation_prompt": True}
-        return self._model.render_chat(messages, **arguments)
+        return self._renderer.text(messages, **arguments)
 
-    def tokens(self, text: str, is_start: bool) -> list[int]:
-        first, *others = text.encode(errors="replace").decode().split(_BREAK)
-        token_ids = self._model.encode_prompt(first) if is_start else self._model.encode(first)
-        return token_ids + [token for piece in others for token in self._model.encode(piece)]
+    def tokens(self, text: str, is_start: bool) -> Tokenized:
+        token_ids, attachments = list[int](), list[Attachment]()
+        for place, piece in enumerate(text.encode(errors="replace").decode().split(_BREAK)):
+            tokenized = self._renderer.tokenize(piece, is_start=is_start and not place)
+            attachments += [own.shifted(len(token_ids)) for own in tokenized.attachments]
+            token_ids += tokenized.token_ids
+        return Tokenized(token_ids, tuple(attachments))
 
     def without_specials(self, text: str) -> str:
         return self._special.sub("", text)

@@ -15,7 +15,7 @@ from miles_plugin_openenv.agents import AgentFailed
 from playing import episodes, new_episode, play, policy_saying, scored, side_by_side, trained, transcript
 
 from miles_core import InputError, MilesError
-from miles_core.rollout.policy import episode_clock
+from miles_core.rollout.sampler import episode_clock
 from miles_core.testing import EpisodeContract
 
 pytestmark = pytest.mark.xdist_group("openenv_servers")

@@ -16,7 +16,7 @@ from processes import wait_until
 from runs import write_rows
 
 from miles_core import InputError
-from miles_core.rollout.policy import episode_clock
+from miles_core.rollout.sampler import episode_clock
 from miles_core.testing import EpisodeContract, make_tiny_model
 
 pytestmark = pytest.mark.xdist_group("openenv_servers")

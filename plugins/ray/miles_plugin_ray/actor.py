@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from loguru import logger
 
-from miles_core import MilesError, WorkerLost
+from miles_core import MilesError, WorkerLost, capabilities
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _call(actor: Actor, function: Callable[..., Any], *arguments: Any) -> Any:
     return function(actor.worker, *arguments)
 
 
-class RayWorker:
+class RayWorker(capabilities.RestartableWorker):
     def __init__(self, ray: Any, name: str, **options: Any) -> None:
         self._ray, self._name = ray, name
         self._actor = ray.remote(Actor).options(**options).remote()

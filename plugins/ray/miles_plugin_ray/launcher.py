@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from loguru import logger
 
-from miles_core import Config, InputError, MilesError, Rank, WorkerLost
+from miles_core import Config, InputError, MilesError, Rank, WorkerLost, capabilities
 from miles_plugin_ray.actor import RayWorker, Whereabouts
 from miles_plugin_ray.connection import Connection
 from miles_plugin_ray.settings import RaySettings
@@ -41,7 +41,7 @@ class Reservation:
             await worker.end()
 
 
-class RayLauncher:
+class RayLauncher(capabilities.ClusterLauncher):
     def __init__(self, settings: RaySettings, config: Config) -> None:
         self._timeout, self._device, self._connection = settings.timeout, config.model.device, Connection(settings)
         self._trainer = Reservation(self, "the trainer", 1, config.train.nodes, config.train.ranks_per_node)

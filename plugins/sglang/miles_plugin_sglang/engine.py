@@ -12,23 +12,29 @@ from pathlib import Path
 from loguru import logger
 from torch import Tensor
 
-from miles_core import Generation, GenerationRequest, InputError, MilesError, RunContext
+from miles_core import Engine, Generation, GenerationRequest, InputError, MilesError, RunContext, capabilities
 from miles_plugin_sglang.endpoint import Faltered, Overloaded, Refused, Unreachable
 from miles_plugin_sglang.fleet import Fleet
 from miles_plugin_sglang.layout import Layout, weight_files
 from miles_plugin_sglang.origins import origins_of
 from miles_plugin_sglang.routing import Recent, Router
+from miles_plugin_sglang.sending import Failures, buckets, send_inline
 from miles_plugin_sglang.server import Receiver, Server
 from miles_plugin_sglang.settings import ServerSettings
 from miles_plugin_sglang.starting_model import starting_folder
-from miles_plugin_sglang.transports.sending import Failures, buckets, send_inline
 from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_request, generation_of
 
 _BACK_OFF_SECONDS = 0.2
 _INLINE_BYTES = 64 * 2**20
 
 
-class SGLangEngine:
+class SGLangEngine(
+    capabilities.AskingEngine,
+    capabilities.CheckingEngine,
+    capabilities.OffloadingEngine,
+    capabilities.ReloadingEngine,
+    Engine,
+):
     def __init__(self, settings: ServerSettings, context: RunContext) -> None:
         self._settings, self._config, self._model = settings, context.config, context.model
         self._context = context

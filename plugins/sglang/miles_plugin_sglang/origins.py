@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from loguru import logger
 
-from miles_core import InputError, Launcher, MilesError, Rank, RunContext, WorkerHandle, WorkerLost
+from miles_core import InputError, Launcher, MilesError, Rank, RunContext, WorkerHandle, WorkerLost, capabilities
 from miles_plugin_sglang.arguments import Launch, launch_on
 from miles_plugin_sglang.endpoint import Denied, Endpoint, Faltered, Refused, ServerError, Unreachable
 from miles_plugin_sglang.installation import TESTED_VERSIONS, find_python
@@ -167,7 +167,8 @@ def origins_of(context: RunContext) -> list[Origin]:
     import torch
 
     config, settings = context.config, context.config.section(ServerSettings)
-    reserve = getattr(context.launcher, "reserve", None)
+    cluster = context.launcher
+    reserve = cluster.reserve if capabilities.implements(cluster, capabilities.ClusterLauncher) else None
     placement = place(config, None if reserve else torch.cuda.device_count())
     count = len(placement.training + placement.evaluation)
     python = find_python(settings.python) if count else ""

@@ -7,8 +7,8 @@ import pytest
 import torch
 from miles_plugin_sglang.layout import Layout
 from miles_plugin_sglang.routing import Router
+from miles_plugin_sglang.sending import buckets
 from miles_plugin_sglang.transports.delta import apply_delta, write_delta
-from miles_plugin_sglang.transports.sending import buckets
 from safetensors.torch import load_file, save_file
 
 from miles_core import GenerationRequest, MilesError, Sampling

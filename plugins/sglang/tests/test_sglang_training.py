@@ -4,12 +4,12 @@ from types import ModuleType
 
 import pytest
 from loguru import logger
+from miles_bundled_torch.trainer import TorchTrainer
 from miles_plugin_sglang.engine import SGLangEngine
 from real_servers import GAP, largest
 
 import miles_core
 from miles_core import MilesError, PhaseStarted, Provider, hookimpl
-from miles_core.builtin.torch_backend.trainer import TorchTrainer
 from miles_core.testing import ScriptedEngine, train_tiny
 from miles_core.testing.bench import tiny_settings
 from miles_core.testing.tiny import load_plain, plain_logprobs

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from miles_core import Gap, InputError, MilesError, RunContext
+from miles_core import Gap, InputError, MilesError, RunContext, capabilities
 from miles_plugin_true_on_policy import operations
 from miles_plugin_true_on_policy.reporting import describe_layer, describe_token
 from miles_plugin_true_on_policy.self_check import check_invariance
@@ -51,7 +51,7 @@ class InvariantNumerics:
             torch.use_deterministic_algorithms(self._was_deterministic)
 
 
-class ExactNumerics(InvariantNumerics):
+class ExactNumerics(InvariantNumerics, capabilities.GapWatching):
     async def on_gap(self, gap: Gap) -> None:
         text = self._context.model.tokenizer.decode(gap.sequence.response_ids[gap.place])
         raise MilesError(f"{describe_token(gap, text)} {await describe_layer(gap)}")

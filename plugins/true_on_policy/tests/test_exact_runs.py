@@ -7,13 +7,13 @@ from statistics import fmean
 import pytest
 import torch
 from gradients import ALL_TERMS, BARE_GRADIENT, assert_same_steps, awkward_groups, trained, weights_in
+from miles_bundled_torch.decoders import BatchedDecoder
 from miles_plugin_true_on_policy import cpu_kernels
 from runs import plugin
 from tiny_models import make_model, make_uneven_model
 
 import miles_core
 from miles_core import InputError, MilesError, testing
-from miles_core.builtin.torch_backend.decoders import BatchedDecoder
 from miles_core.testing import FinishedRun
 
 EXACT = ["true_on_policy"]

@@ -12,8 +12,7 @@ from pathlib import Path
 import aiohttp
 
 from miles_core import Config, Episode, InputError, RunContext
-from miles_plugin_openenv.errors import ActionFailed, CapHit, SandboxError
-from miles_plugin_openenv.sandboxes.enclosure import (
+from miles_plugin_openenv.enclosure import (
     INSIDE,
     WORK_DISK,
     Enclosure,
@@ -23,6 +22,7 @@ from miles_plugin_openenv.sandboxes.enclosure import (
     lacks,
     python_folders,
 )
+from miles_plugin_openenv.errors import ActionFailed, CapHit, SandboxError
 from miles_plugin_openenv.sandboxes.listener import PrivateListener
 from miles_plugin_openenv.sandboxes.protocol import Sandbox, SandboxProvider
 from miles_plugin_openenv.sandboxes.redaction import secrets_among

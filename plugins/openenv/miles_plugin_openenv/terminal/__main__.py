@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uvicorn
 
-from miles_plugin_openenv.sandboxes.enclosure import Limits
+from miles_plugin_openenv.enclosure import Limits
 from miles_plugin_openenv.terminal import OPTIONS_VARIABLE
 from miles_plugin_openenv.terminal.tasks import load_tasks
 

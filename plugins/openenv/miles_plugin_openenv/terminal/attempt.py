@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from miles_plugin_openenv.enclosure import JUDGE_DISK, WORK_DISK, Enclosure, Outcome, View
 from miles_plugin_openenv.errors import CapHit, SandboxError
-from miles_plugin_openenv.sandboxes.enclosure import JUDGE_DISK, WORK_DISK, Enclosure, Outcome, View
 from miles_plugin_openenv.terminal.dockerfile import Copy
 from miles_plugin_openenv.terminal.tasks import Task
 

@@ -11,7 +11,7 @@ from dockerfile_parse import DockerfileParser
 from dockerfile_parse.util import WordSplitter, get_key_val_dictionary
 
 from miles_core import InputError
-from miles_plugin_openenv.sandboxes.enclosure import PATH
+from miles_plugin_openenv.enclosure import PATH
 
 # The system's programs stand in for the image, and nothing runs but the agent's commands.
 _WITHOUT_EFFECT = {"COMMENT", "FROM", "LABEL", "MAINTAINER", "EXPOSE", "CMD", "USER", "VOLUME", "HEALTHCHECK"}

@@ -12,8 +12,8 @@ from typing import Any, Literal, NoReturn, TypeVar
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from pydantic import Field
 
+from miles_plugin_openenv.enclosure import Enclosure, Limits
 from miles_plugin_openenv.errors import OUTAGE_MARK, CapHit, SandboxError
-from miles_plugin_openenv.sandboxes.enclosure import Enclosure, Limits
 from miles_plugin_openenv.terminal.attempt import Attempt, FolderGone, NoReward
 from miles_plugin_openenv.terminal.tasks import Task
 

@@ -19,10 +19,10 @@ from torch import Tensor
 from miles_core import Engine, RunContext, Weights
 from miles_plugin_sglang.endpoint import Faltered
 from miles_plugin_sglang.layout import Layout
+from miles_plugin_sglang.sending import Bucket, Failures, address_towards, buckets, flattened, posting
 from miles_plugin_sglang.server import Receiver
 from miles_plugin_sglang.settings import TransferSettings, is_loopback
 from miles_plugin_sglang.transports.base import sglang
-from miles_plugin_sglang.transports.sending import Bucket, Failures, address_towards, buckets, flattened, posting
 
 # What it holds depends on how torch was built.
 distributed: Any = torch.distributed

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from miles_core import Engine, MilesError, RunContext, Weights
 from miles_plugin_sglang.layout import Layout
+from miles_plugin_sglang.sending import Bucket, buckets, on_the_host, shard_in
 from miles_plugin_sglang.settings import TransferSettings
 from miles_plugin_sglang.transports.base import Scratch, sglang
-from miles_plugin_sglang.transports.sending import Bucket, buckets, on_the_host, shard_in
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In the trainer's process: the buckets as they were last sent, under the name of that delta.

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from miles_core import Engine, RunContext, Weights
 from miles_plugin_sglang.layout import Layout
+from miles_plugin_sglang.sending import buckets, on_the_host, shard_in
 from miles_plugin_sglang.settings import TransferSettings
 from miles_plugin_sglang.transports.base import Scratch, sglang
-from miles_plugin_sglang.transports.sending import buckets, on_the_host, shard_in
 
 
 class Disk:

@@ -9,21 +9,20 @@ from urllib.parse import urlsplit
 import torch.multiprocessing
 from torch import Tensor
 
-from miles_core import Engine, MilesError, RunContext, Weights
+from miles_core import Engine, MilesError, RunContext, Weights, capabilities
 from miles_plugin_sglang.layout import Layout
+from miles_plugin_sglang.sending import Bucket, Failures, address_towards, buckets, flattened, post_tensors
 from miles_plugin_sglang.server import Receiver
 from miles_plugin_sglang.settings import ServerSettings, TransferSettings, is_loopback
 from miles_plugin_sglang.transports.base import sglang
-from miles_plugin_sglang.transports.sending import Bucket, Failures, address_towards, buckets, flattened, post_tensors
 
 
 class SharedTensors:
     def __init__(self, settings: TransferSettings, context: RunContext) -> None:
         self._limit = settings.buffer_size
         # Other servers may not see the trainer's GPU, or see it under another number.
-        self._through_the_host = (
-            hasattr(context.launcher, "reserve") or not context.config.section(ServerSettings).colocate
-        )
+        on_cluster = capabilities.implements(context.launcher, capabilities.ClusterLauncher)
+        self._through_the_host = on_cluster or not context.config.section(ServerSettings).colocate
 
     async def __call__(self, weights: Weights, engine: Engine) -> Collection[str]:
         target = sglang(engine)

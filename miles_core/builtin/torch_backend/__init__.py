@@ -1,1 +1,0 @@
-"""The engine and the trainer for Hugging Face causal models."""

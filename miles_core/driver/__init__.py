@@ -1,0 +1,1 @@
+"""Building a run from its plan, and running it."""

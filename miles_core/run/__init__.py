@@ -1,1 +1,0 @@
-"""The run folder and the life of a run."""

@@ -1,0 +1,1 @@
+"""Running work in one process: the event loop, deadlines, signals and seeds."""

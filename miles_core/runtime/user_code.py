@@ -1,0 +1,126 @@
+"""Calling users' code on the event loop, such that neither a time limit nor a stop has to wait for it."""
+
+import asyncio
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from miles_core.types.errors import NoVerdict
+
+_LONGEST_ALARM = 1e8
+# Code that is only passing through is not broken off in the middle.
+_STOP_GRACE_SECONDS = 1.0
+# Code that is broken off may block again as it cleans up, or swallow the exception.
+_AGAIN_SECONDS = 0.5
+# Code that waits for a server uses next to no CPU time, even on a crowded machine.
+_BUSY_SHARE = 0.2
+
+
+class EndlessComputation(Exception):
+    """A call used up its time limit by computing, not by waiting."""
+
+
+class Calls:
+    """It stands for all calls to users' code in one run."""
+
+    def __init__(self) -> None:
+        self.are_stopped = self.is_blocking = False
+
+    def stop(self) -> None:
+        """Cancel each call as it starts or wakes, and break off one that blocks. It is safe in a signal handler."""
+        self.are_stopped = True
+        if self.is_blocking:
+            signal.setitimer(signal.ITIMER_REAL, _STOP_GRACE_SECONDS, _AGAIN_SECONDS)
+
+
+run_calls: ContextVar[Calls] = ContextVar("run_calls")
+
+
+async def call_unblocked(function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
+    """Call users' code, plain or async, and break it off if it blocks the event loop for that long.
+
+    It stays on the main thread, where libraries that time out through signals work, and calls keep their order.
+    """
+    calls = run_calls.get(Calls())
+    if calls.are_stopped:
+        raise asyncio.CancelledError
+    try:
+        with _alarm(seconds, calls):
+            result = function(*arguments)
+        return await _Watched(result, seconds, calls) if isinstance(result, Awaitable) else result
+    except asyncio.CancelledError as error:
+        if calls.are_stopped or ((task := asyncio.current_task()) and task.cancelling()):
+            raise
+        raise NoVerdict("something that it waited for was cancelled") from error
+    except (Exception, SystemExit, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        # Libraries for time limits raise these, which would pass every handler and end the run unsaved.
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+async def awaited(result: Any) -> Any:
+    """Return the result of a function that may be either plain or async."""
+    return await result if isinstance(result, Awaitable) else result
+
+
+class _Blocked(BaseException):
+    """It is not an Exception, so that a broad handler in the interrupted code lets it through."""
+
+
+@contextmanager
+def _alarm(seconds: float, calls: Calls) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread() or signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield
+        return
+
+    def ring(*arguments: Any) -> None:
+        if calls.are_stopped or time.monotonic() >= due or not callable(previous):
+            raise _Blocked
+        # The code has set an alarm of its own, for a handler that it installed earlier.
+        previous(*arguments)
+
+    due, began = time.monotonic() + min(seconds, _LONGEST_ALARM), time.thread_time()
+    previous = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM), _AGAIN_SECONDS)
+    try:
+        calls.is_blocking = True
+        yield
+    except _Blocked:
+        if calls.are_stopped:
+            raise asyncio.CancelledError from None
+        if time.thread_time() - began > _BUSY_SHARE * seconds:
+            raise EndlessComputation(f"it was still computing after {seconds:g} s") from None
+        raise TimeoutError(f"it did not return within {seconds:g} s") from None
+    finally:
+        calls.is_blocking = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+class _Watched:
+    """It awaits something with the alarm set while its code runs, and off while it waits."""
+
+    def __init__(self, awaitable: Awaitable[Any], seconds: float, calls: Calls) -> None:
+        self._steps, self._seconds, self._calls = awaitable.__await__(), seconds, calls
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        advance: Callable[[Any], Any] = self._steps.send
+        value: Any = None
+        may_clean_up = False
+        while True:
+            try:
+                with _alarm(self._seconds, self._calls):
+                    waited_for = advance(value)
+            except StopIteration as end:
+                return end.value
+            try:
+                advance, value = self._steps.send, (yield waited_for)
+            except BaseException as error:
+                advance, value = self._steps.throw, error
+            if self._calls.are_stopped and not may_clean_up:
+                advance, value, may_clean_up = self._steps.throw, asyncio.CancelledError(), True

@@ -1,0 +1,223 @@
+"""What a provider's object may have besides its slot's protocol. Having the members is enough to be used as one.
+
+Inherit a capability, as in `class MyEngine(capabilities.OffloadingEngine)`, to have mypy check it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
+
+from miles_core.specs.launcher import Launcher
+from miles_core.specs.roles import StepBatches
+from miles_core.specs.trainer import Gap, SequenceLoss, Trace, Trainer, Update
+from miles_core.types.episodes import Prompt
+from miles_core.types.sequences import TrainingSequence
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+C = TypeVar("C")
+
+
+def implements(value: object, capability: type[C]) -> TypeGuard[C]:
+    """Say whether the object has all the members of a capability, even if only through `__getattr__`."""
+    return all(hasattr(value, name) for name in members(capability))
+
+
+def members(capability: type) -> list[str]:
+    return [name for name in (*capability.__annotations__, *vars(capability)) if not name.startswith("_")]
+
+
+class Stateful(Protocol):
+    """Checkpoints keep its state, which must be JSON with text keys."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class Reporting(Protocol):
+    """Its numbers are logged with each step."""
+
+    def step_metrics(self) -> Mapping[str, float]: ...
+
+
+class Closing(Protocol):
+    """It is closed when the run ends, also after an error."""
+
+    def close(self) -> Awaitable[None] | None: ...
+
+
+class PromptChecking(Protocol):
+    """This reward vets each row before the run starts."""
+
+    def check_prompt(self, prompt: Prompt, /) -> None:
+        """Raise ValueError for a row that it could never score."""
+
+
+class ReadingInputs(Protocol):
+    """This loss provider names the loss inputs that it reads of a sequence."""
+
+    @property
+    def inputs(self) -> Collection[str]: ...
+
+
+class GivingReturns(Protocol):
+    """This advantage also says what a critic is to learn. It is asked right after its advantages."""
+
+    def returns(self, sequences: Sequence[TrainingSequence], /) -> list[float] | list[Tensor]: ...
+
+
+class ShapingRewards(Protocol):
+    """This shaping changes the rewards."""
+
+    def rewards(self, sequences: Sequence[TrainingSequence], /) -> list[float]: ...
+
+
+class ShapingAdvantages(Protocol):
+    """This shaping changes the advantages."""
+
+    def advantages(self, sequences: Sequence[TrainingSequence], /) -> list[float] | list[Tensor]: ...
+
+
+class BySequence(Protocol):
+    """This correction says whether a sequence's weights depend on nothing else, which can save a forward pass."""
+
+    by_sequence: bool
+
+
+class LearningRole(Protocol):
+    """This role changes with each step."""
+
+    def learn(self, trainer: Trainer, step: StepBatches, /) -> Mapping[str, float]:
+        """Update it after the actor, and return metrics. A restarted trainer is given the same call again."""
+
+
+class CheckedRole(Protocol):
+    """This role is checked before each checkpoint, as the actor is."""
+
+    def fault(self, trainer: Trainer, sequences: list[TrainingSequence], /) -> str | None:
+        """Say how its outputs on recent samples show that it has diverged, as in "values are not finite"."""
+
+
+class WeightsRole(Protocol):
+    """This role is other weights for the actor's model. They are checked, and exported under the role's name."""
+
+    def swapped_in(self, trainer: Trainer, /) -> AbstractContextManager[None]:
+        """Within the block, the trainer scores, names and exports these weights."""
+
+
+class AskingEngine(Protocol):
+    """This engine can lose a part, whose replacement has no weights."""
+
+    async def needs_weights(self) -> None:
+        """Return when that has happened. The core then publishes the current version again."""
+
+
+class ReloadingEngine(Protocol):
+    """One such engine serves all snapshot evaluations."""
+
+    async def load_folder(self, folder: Path, /) -> None:
+        """Take the weights of a Hugging Face folder."""
+
+
+class OffloadingEngine(Protocol):
+    """This engine serves --offload-rollout."""
+
+    async def offload(self) -> None:
+        """Free its memory, while paused."""
+
+    async def onload(self) -> None:
+        """Make room for weights again. `resume` restores the rest."""
+
+
+class CheckingEngine(Protocol):
+    """This engine serves --check-weight-update-equal. Both calls come while it is paused."""
+
+    async def begin_check(self, folder: Path, /) -> None:
+        """Note what the folder's weights are to it, and overwrite its own."""
+
+    async def end_check(self) -> Collection[str]:
+        """Name the tensors that now differ from the folder's."""
+
+
+class TracingEngine(Protocol):
+    """This engine helps to find the layer behind a gap."""
+
+    async def trace(self, prompt: list[int], response: list[int], /) -> Trace:
+        """Compute a sequence, given as its `prefix_key`, in the way that it was sampled."""
+
+
+class DistributedTrainer(Protocol):
+    """If this is true, the trainer may have several ranks.
+
+    It finds torch.distributed's default group formed and its GPU current when it starts. Its weights are read from
+    the first rank, though all ranks go through `named_weights`.
+    """
+
+    distributed: bool
+
+
+class OffloadingTrainer(Protocol):
+    """This trainer serves --offload-train. While offloaded, it is still asked to save, export and name its weights."""
+
+    def offload(self) -> None: ...
+
+    def onload(self) -> None: ...
+
+
+class TracingTrainer(Protocol):
+    """This trainer helps to find the layer behind a gap."""
+
+    def trace(self, keys: list[int], /) -> Trace:
+        """Compute a sequence, given as its `prefix_key`, in the way that it is trained on."""
+
+
+class CriticTrainer(Protocol):
+    """This trainer has the feature `critic`: started with the input `values`, it scores them with `config.critic`."""
+
+    def update_critic(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float, /) -> Update:
+        """Do as `update` does, but give the loss `new_values`."""
+
+
+class EmaTrainer(Protocol):
+    """This trainer has the feature `ema`: it keeps an EMA of the trained weights if `config.ema.enabled`."""
+
+    def update_average(self, decay: float, /) -> None: ...
+
+    def swap_average(self) -> None:
+        """Exchange the EMA with the weights, bit for bit."""
+
+
+class FrozenModelTrainer(Protocol):
+    """This trainer has the feature `frozen_models`: it holds further models for any role."""
+
+    def add_frozen(self, name: str, path: str, /, *, adapter: str | None = None, cpu_offload: bool = False) -> None:
+        """Load a model as it starts. `score(sequences, name)` then gives that model's log-probs."""
+
+
+class GapWatching(Protocol):
+    """These numerics are told of any difference between engine and trainer."""
+
+    async def on_gap(self, gap: Gap, /) -> None:
+        """Raise an error that describes it, as the update was left out."""
+
+
+class ClusterLauncher(Protocol):
+    """This launcher also places other workers, such as an engine's servers."""
+
+    def reserve(self, name: str, gpus: int, beside: int | None = None, /) -> Launcher:
+        """Return the launcher of one worker with that many GPUs, which is the same for the same name.
+
+        With `beside`, the worker shares the GPUs of the trainer from that rank on.
+        """
+
+
+class RestartableWorker(Protocol):
+    """This worker is a process of its own. Only such workers are restarted when they die or hang."""
+
+    async def end(self) -> None:
+        """Kill the process."""

@@ -1,0 +1,67 @@
+"""What every factory is given."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from miles_core.config.schema import Config
+from miles_core.specs.launcher import Launcher
+from miles_core.specs.rollout import Rewards
+from miles_core.specs.text import ModelInfo, Renderer
+from miles_core.specs.trainer import Numerics
+
+
+class Blobs(Protocol):
+    """The run's store holds the bytes of each attachment once, under their digest. Every process can read it."""
+
+    def put(self, content: bytes) -> str:
+        """Store the bytes for as long as the run's folder lasts, and return their digest."""
+
+    def get(self, digest: str) -> bytes:
+        """Return the bytes, or raise `InputError` if they are missing or damaged."""
+
+
+@runtime_checkable
+class RunContext(Protocol):
+    """It gives a factory the rest of the run. A process that is sent one gets its own, with the plugins loaded."""
+
+    config: Config
+    folder: Path | None
+    """This is the run folder, if there is one. What is named `.partial-*` in it is removed when a run starts."""
+    for_evaluation: bool
+    """What is built serves evaluations alone."""
+    started: datetime
+    """The run first started at this time, however often it has been resumed."""
+
+    @property
+    def model(self) -> ModelInfo:
+        """It loads the tokenizer on first use, and raises `InputError` if the model has none."""
+
+    @property
+    def renderer(self) -> Renderer: ...
+
+    @property
+    def blobs(self) -> Blobs: ...
+
+    @property
+    def records(self) -> frozenset[str]:
+        """The run's providers need these records from the engine."""
+
+    @property
+    def launcher(self) -> Launcher:
+        """An engine can have a cluster place its processes through this."""
+
+    @property
+    def numerics(self) -> Numerics | None:
+        """Engines and trainers compute with this, if the run has one."""
+
+    def built(self, slot: str) -> list[Any]:
+        """Return what the chosen providers built for a slot that a plugin added. The core closes it."""
+
+    @property
+    def rewards(self) -> Rewards:
+        """`await score(group)` sets its episodes' rewards, and `check_prompt(prompt, origin)` vets a row."""
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """It holds the value of every setting, by its flag. A switch is true if its flag is in effect."""

@@ -1,0 +1,147 @@
+"""The checkpoints of a run folder: `checkpoints/step-N/` with `state.json` and the trainer's files."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from miles_core.plugins.plan import Plan
+from miles_core.storage import atomic
+from miles_core.storage.digests import digests_of
+from miles_core.storage.write_errors import CannotWrite, writing
+from miles_core.types.errors import InputError, MilesError
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.state["step"])
+
+    @property
+    def started(self) -> datetime:
+        return datetime.fromisoformat(self.state["started"])
+
+    @property
+    def trainer_folder(self) -> Path:
+        return self.folder / "trainer"
+
+    @property
+    def remedy(self) -> str:
+        """What to do if it cannot be used."""
+        return _remedy(self.folder)
+
+    @classmethod
+    def latest(cls, run_folder: Path) -> Checkpoint | None:
+        folders = checkpoint_folders(run_folder)
+        if not folders:
+            return None
+        folder = folders[-1]
+        try:
+            state = json.loads((folder / "state.json").read_bytes())
+            if state["format"] > FORMAT_VERSION:
+                raise InputError(
+                    f"The checkpoint {folder} has format {state['format']}. Upgrade miles-core to read it."
+                )
+            if state["format"] == 1 and "digest" not in state:
+                # It knew its files only by their sizes. `FrozenModels` reads its identities of models.
+                state |= {"digests": {}, "unlogged": {}}
+            elif state["digest"] != sealed(state)["digest"]:
+                raise ValueError("state.json is not as it was written")
+            _check_files(folder, state)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"The checkpoint {folder} is damaged: {error}. {_remedy(folder)}") from None
+        return cls(folder, state)
+
+    def check_settings(self, plan: Plan) -> None:
+        """Refuse changes that would break the saved state, and log the others."""
+        for key, value in json.loads(json.dumps(plan.values)).items():
+            setting, saved = plan.plugins.catalog.by_key[key], self.state["settings"].get(key, value)
+            if saved != value and setting.fixed:
+                raise InputError(f"{setting.label} may not change on resume: it was {saved} and is now {value}.")
+            if saved != value and key not in ("run.load", "run.save"):
+                logger.info("Changed since the checkpoint: {} was {} and is now {}.", key, saved, value)
+        for slot, names in plan.config.providers.items():
+            if (saved := self.state["chosen"].get(slot, list(names))) != list(names):
+                if slot in ("source", "trainer"):
+                    raise InputError(f"The {slot} may not change on resume: it was {saved[0]} and is now {names[0]}.")
+                logger.info("Changed since the checkpoint: the {} was {} and is now {}.", slot, saved, list(names))
+
+
+def _remedy(folder: Path) -> str:
+    earlier = checkpoint_folders(folder.parent.parent)[:-1]
+    return f"Move it away to resume from {earlier[-1].name}." if earlier else "There is no earlier one."
+
+
+def _check_files(folder: Path, state: dict[str, Any]) -> None:
+    for name, size in state["files"].items():
+        if (folder / name).stat().st_size != size:
+            raise ValueError(f"{name} should have {size} bytes")
+    found = digests_of([folder / name for name in state["digests"]])
+    for name, digest in state["digests"].items():
+        if found[folder / name] != digest:
+            raise ValueError(f"{name} is not as it was written")
+
+
+def sealed(state: dict[str, Any]) -> dict[str, Any]:
+    """The state as JSON gives it back, with the digest of all that it holds."""
+    rest = json.loads(json.dumps({key: value for key, value in state.items() if key != "digest"}))
+    return {**rest, "digest": hashlib.sha256(json.dumps(rest).encode()).hexdigest()}
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """Its folders `step-N`, by step, oldest first."""
+    found = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
+
+
+def checkpoint_folders(run_folder: Path) -> list[Path]:
+    return list(step_folders(run_folder / "checkpoints").values())
+
+
+async def save_checkpoint(
+    run_folder: Path, state: dict[str, Any], plan: Plan, save_trainer: Callable[[Path], Awaitable[None]]
+) -> Path:
+    """Returns the folder of the trainer's files."""
+    target = run_folder / "checkpoints" / f"step-{state['step']:06d}"
+    try:
+        with writing(target), atomic.writing_folder(target) as folder:
+            (folder / "trainer").mkdir()
+            await save_trainer(folder / "trainer")
+            files = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+            digests = await asyncio.to_thread(digests_of, files.values())
+            described = {
+                "format": FORMAT_VERSION,
+                "files": {name: path.stat().st_size for name, path in files.items()},
+                "digests": {name: digests[path] for name, path in files.items()},
+                "settings": plan.values,
+                "chosen": plan.config.providers,
+            }
+            (folder / "state.json").write_text(json.dumps(sealed(described | state)))
+    except CannotWrite as error:
+        raise CannotWrite(f"{target}; earlier checkpoints are untouched", error.reason) from None
+    except MilesError as error:
+        raise MilesError(f"Cannot write {target}; earlier checkpoints are untouched. {error}") from error
+    return target / "trainer"
+
+
+def prune_checkpoints(run_folder: Path, keep: int) -> None:
+    for old in checkpoint_folders(run_folder)[:-keep]:
+        try:
+            atomic.remove_folder(old)
+        except OSError as error:
+            logger.warning("Cannot remove the old checkpoint {}: {}", old, error)

@@ -1,0 +1,249 @@
+"""The run folder: who may write to it, and its logs of metrics, samples and dropped prompts."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from miles_core.config.schema import RunSettings
+from miles_core.storage import atomic
+from miles_core.storage.blobs import BLOBS
+from miles_core.storage.checkpoints import Checkpoint, checkpoint_folders
+from miles_core.storage.write_errors import CannotWrite, writing
+from miles_core.types.episodes import Group, Segment
+from miles_core.types.errors import InputError
+
+_LOGS = ("metrics.jsonl", "dropped.jsonl")
+# Names the run that this one is being copied from, until it has a checkpoint of its own.
+_COPYING = ".copying-from"
+
+
+class RunFolder:
+    def __init__(self, path: Path, origin: Path | None) -> None:
+        unfinished_copy = (path / _COPYING).exists() and not checkpoint_folders(path)
+        if unfinished_copy and origin == path:
+            origin = Path((path / _COPYING).read_text("utf-8"))
+        self.path, self._origin = path, origin
+        self.unlogged: dict[str, str] = {}
+        """It holds, by file, the lines of a step that could not be logged. Its checkpoint keeps them for the resume."""
+        self.checkpoint = Checkpoint.latest(origin) if origin else None
+        """The run resumes from this."""
+        if origin != path and not unfinished_copy and _has_results(path):
+            raise InputError(f"{path} holds a run already. Resume it with --load {path}, or --save to another folder.")
+        if origin is not None and self.checkpoint is None:
+            _refuse_part_of_a_run(origin)
+            if origin != path:
+                raise InputError(f"--load {origin} holds no checkpoint.")
+        if self.checkpoint is None and (path / "hf").exists():
+            raise InputError(f"{path} holds a model in hf/, but no checkpoint. --save to another folder.")
+        if (path / "config.yaml").exists() and b"plugin_versions:" not in (path / "config.yaml").read_bytes():
+            raise InputError(f"The run would overwrite {path / 'config.yaml'}. Rename it, or --save to another folder.")
+
+    @classmethod
+    @contextmanager
+    def claim(cls, settings: RunSettings) -> Iterator[RunFolder]:
+        """Lock the folder and check it. Nothing in it changes before `begin`."""
+        path = Path(
+            settings.save or settings.load or Path("runs").absolute() / time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}")
+        )
+        if settings.save is None and settings.load and not path.is_dir():
+            raise InputError(f"--load {path} does not exist.")
+        if settings.save is None and settings.load and not (_has_logs(path) or checkpoint_folders(path)):
+            _refuse_part_of_a_run(path)
+            raise InputError(f"--load {path} holds no run. To start one there, give it as --save too.")
+        created = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise PermissionError("it is not writable")
+            lock = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot use {path} as the run folder: {error}") from None
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                created = []
+                raise InputError(f"Another run is using {path}.") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            yield cls(path, Path(settings.load) if settings.load else None)
+        finally:
+            os.close(lock)
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()
+
+    def begin(self, config_text: str) -> None:
+        """Cut the logs back to the checkpoint, or carry them over with it from the folder that it is in."""
+        try:
+            self._begin(config_text)
+        except OSError as error:
+            raise CannotWrite(self.path, str(error)) from None
+
+    def _begin(self, config_text: str) -> None:
+        samples = self.path / "samples"
+        samples.mkdir(exist_ok=True)
+        for folder in (self.path, samples, self.path / "checkpoints", self.path / "snapshots", self.path / BLOBS):
+            atomic.remove_leftovers(folder)
+        step, origin = self.checkpoint.step if self.checkpoint else 0, self._origin or self.path
+        if origin != self.path:
+            atomic.write_file(self.path / _COPYING, [str(origin)])
+        unlogged = self.checkpoint.state["unlogged"] if self.checkpoint else {}
+        for name in _LOGS:
+            self._write(name, _lines_up_to(origin / name, step, unlogged.get(name)))
+        for file_step, file in _sample_files(self.path):
+            if file_step > step or origin != self.path:
+                file.unlink()
+        for file_step, file in _sample_files(origin) if origin != self.path else ():
+            if file_step <= step:
+                shutil.copyfile(file, samples / file.name)
+        if _samples_name(step) in unlogged:
+            self._write(_samples_name(step), [unlogged[_samples_name(step)]])
+        for blob in (origin / BLOBS).glob("[0-9a-f]*") if origin != self.path else ():
+            (self.path / BLOBS).mkdir(exist_ok=True)
+            atomic.write_bytes(self.path / BLOBS / blob.name, blob.read_bytes())
+        self._write("config.yaml", [config_text])
+        if self.checkpoint is not None and origin != self.path:
+            with atomic.writing_folder(self.path / "checkpoints" / self.checkpoint.folder.name) as copy:
+                shutil.copytree(self.checkpoint.folder, copy, dirs_exist_ok=True)
+        (self.path / _COPYING).unlink(missing_ok=True)
+
+    def evaluated_steps(self) -> set[int]:
+        rows = map(json.loads, (self.path / "metrics.jsonl").read_bytes().splitlines())
+        return {row["step"] for row in rows if "perf/eval_seconds" in row}
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._append("metrics.jsonl", _line({"step": step, **metrics}))
+
+    def log_dropped(self, step: int, dropped: Iterable[dict[str, Any]]) -> None:
+        self._append("dropped.jsonl", _dropped_lines(step, dropped))
+
+    def log_step(
+        self,
+        step: int,
+        groups: list[Group],
+        dropped: Iterable[dict[str, Any]],
+        metrics: Callable[[], Mapping[str, float]],
+    ) -> CannotWrite | None:
+        """Log a step, or put all of it in `unlogged` and return why. The metrics come last, as they time the rest."""
+        texts, failures = {}, []
+
+        def log(name: str, text: str) -> None:
+            texts[name] = text
+            try:
+                self._append(name, text) if name in _LOGS else self._write(name, [text])
+            except CannotWrite as error:
+                failures.append(error)
+
+        log(_samples_name(step), "".join(_sample_lines(step, groups)))
+        log("dropped.jsonl", _dropped_lines(step, dropped))
+        log("metrics.jsonl", _line({"step": step, **metrics()}))
+        self.unlogged = texts if failures else {}
+        return failures[0] if failures else None
+
+    def _write(self, name: str, lines: Iterable[str]) -> None:
+        with writing(self.path / name):
+            atomic.write_file(self.path / name, lines)
+
+    def _append(self, name: str, text: str) -> None:
+        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as stream:
+            stream.write(text)
+
+    def sync(self) -> None:
+        """Flush the logs, so that a checkpoint is never ahead of them on disk."""
+        for name in (*_LOGS, "samples"):
+            # A log that cannot be flushed must not cost the checkpoint too.
+            with suppress(OSError):
+                atomic.sync(self.path / name)
+
+
+def _has_logs(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _LOGS)
+
+
+def _has_results(folder: Path) -> bool:
+    """A run of ours that failed before its first step has none."""
+    logs = [folder / name for name in _LOGS if (folder / name).exists() and (folder / name).stat().st_size]
+    return bool(checkpoint_folders(folder) or _sample_files(folder) or (logs and not (folder / "config.yaml").exists()))
+
+
+def _refuse_part_of_a_run(load: Path) -> None:
+    if (load / "config.json").exists():
+        raise InputError(f"--load {load} is a model, not a run folder. To start from it, use --hf-checkpoint.")
+    for part in (load, load.parent):
+        if part.name == "checkpoints" and checkpoint_folders(part.parent):
+            raise InputError(f"--load takes the run folder, {part.parent}, and resumes from its newest checkpoint.")
+
+
+def _line(row: dict[str, Any]) -> str:
+    return json.dumps(row, default=repr) + "\n"
+
+
+def _dropped_lines(step: int, dropped: Iterable[dict[str, Any]]) -> str:
+    return "".join(_line({"step": step, **entry}) for entry in dropped)
+
+
+def _samples_name(step: int) -> str:
+    return f"samples/step-{step:06d}.jsonl"
+
+
+def _sample_lines(step: int, groups: list[Group]) -> Iterator[str]:
+    return (
+        _with_tokens(
+            segment,
+            {
+                "step": step,
+                "row": group.prompt.row,
+                "group": group.id,
+                "episode": episode.index,
+                "segment": index,
+                "response": episode.response,
+                "label": episode.label,
+                "reward": episode.reward,
+                "reward_terms": episode.reward_terms,
+                "status": episode.status,
+            },
+        )
+        for group in groups
+        for episode in group.scored
+        for index, segment in enumerate(episode.segments)
+    )
+
+
+def _with_tokens(segment: Segment, row: dict[str, Any]) -> str:
+    """orjson writes numbers ten times as fast, but refuses some texts and labels."""
+    tokens = orjson.dumps(
+        segment.to_dict(with_records=False), default=float, option=orjson.OPT_SERIALIZE_NUMPY
+    ).decode()
+    return f"{json.dumps(row, default=repr)[:-1]}, {tokens[1:]}\n"
+
+
+def _sample_files(folder: Path) -> list[tuple[int, Path]]:
+    matches = ((re.fullmatch(r"step-(\d+)\.jsonl", file.name), file) for file in (folder / "samples").glob("*"))
+    return [(int(match[1]), file) for match, file in matches if match]
+
+
+def _lines_up_to(path: Path, step: int, unlogged: str | None) -> Iterator[str]:
+    """A checkpoint is saved before its step is evaluated, so that evaluation goes too, and is run again.
+
+    `unlogged` takes the place of whatever the file has of that step.
+    """
+    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as stream:
+        for line in stream:
+            # A kill or a full disk can leave half a line.
+            with suppress(ValueError, KeyError, TypeError):
+                row = json.loads(line)
+                if row["step"] < step or (row["step"] == step and unlogged is None and "perf/eval_seconds" not in row):
+                    yield line.rstrip("\n") + "\n"
+    yield unlogged or ""

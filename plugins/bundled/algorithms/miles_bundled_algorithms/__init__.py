@@ -1,0 +1,150 @@
+"""Advantages, shapings, corrections and objectives, and the rules for combining them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from loguru import logger
+
+from miles_bundled_algorithms import group_baselines, importance, policy_loss, returns, shapings, supervised
+from miles_bundled_algorithms.idle import refuse_idle_settings
+from miles_bundled_algorithms.kl import KlSettings
+from miles_core import Config, InputError, Provider, hookimpl
+
+
+def _advantage(name: str, factory: Any, settings: type | None, help: str) -> Provider:
+    reads = (KlSettings,) if issubclass(factory, returns.TokenRewards) else ()
+    return Provider(name, factory, slot="advantage", settings=settings, reads=reads, default=name == "grpo", help=help)
+
+
+def _objective(name: str, factory: Any, help: str) -> Provider:
+    settings, default = policy_loss.PolicyLossSettings, name == "policy_loss"
+    return Provider(name, factory, slot="objective", settings=settings, reads=(KlSettings,), default=default, help=help)
+
+
+def _optional(slot: str, key: str, factory: Any, settings: type, help: str) -> Provider:
+    return Provider(key.partition(".")[0], factory, slot=slot, settings=settings, enabled_by=key, help=help)
+
+
+_GRPO = group_baselines.GroupRelative, group_baselines.GrpoSettings
+_PROVIDERS = [
+    _advantage("grpo", *_GRPO, "The reward relative to its group."),
+    _advantage("gspo", *_GRPO, "The same, with one ratio for each sequence."),
+    _advantage("rloo", group_baselines.LeaveOneOut, None, "The reward less the mean of the group's others."),
+    _advantage("reinforce_plus_plus", returns.ReinforcePlusPlus, returns.DiscountSettings, "The return, whitened."),
+    _advantage(
+        "reinforce_plus_plus_baseline", returns.ReinforcePlusPlusBaseline, None, "The centred reward, whitened."
+    ),
+    _advantage("ppo", returns.GeneralisedAdvantage, returns.DiscountSettings, "GAE, with a critic."),
+    _optional(
+        "shaping", "overlong.buffer_len", shapings.OverlongPenalty, shapings.OverlongSettings, "A penalty on length."
+    ),
+    _optional("shaping", "opd.enabled", shapings.Distillation, shapings.DistillationSettings, "Distillation."),
+    _optional("shaping", "whiten.enabled", lambda *_: shapings.Whitening(), shapings.WhiteningSettings, "Whitening."),
+    _optional("correction", "tis.enabled", importance.ImportanceWeights, importance.TisSettings, "Importance weights."),
+    _optional(
+        "correction", "rejection.enabled", importance.Rejection, importance.RejectionSettings, "Leaves outliers out."
+    ),
+    _objective("policy_loss", policy_loss.PolicyLoss, "The clipped policy loss, with KL and entropy terms."),
+    _objective("cispo", policy_loss.Cispo, "Clips the ratio as a weight, so that every token keeps a gradient."),
+    Provider.of(supervised.sft_loss, slot="objective", default=False),
+]
+_WHITENED = ("reinforce_plus_plus", "reinforce_plus_plus_baseline")
+_EVALUATION_KEYS = ("eval_sets.paths", "custom_eval.path", "eval.evaluators")
+_OF_THE_RATIO = ("eps_clip", "eps_clip_high", "eps_clip_c", "ratio_level")
+_UPDATES = 4
+
+
+@hookimpl
+def miles_loss() -> list[Provider]:
+    return _PROVIDERS
+
+
+@hookimpl
+def miles_rollout() -> Provider:
+    help = "The replies of the source demonstrations."
+    return Provider("demonstrations", supervised.DemonstrationSchedule, slot="schedule", help=help)
+
+
+@hookimpl
+def miles_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if given.get("loss.advantage") == "gspo":
+        found["policy_loss.ratio_level"] = "sequence"
+    needs_ratio = given.get("loss.advantage") == "gspo" or given.get("loss.objective") == "cispo"
+    plain = policy_loss.PolicyLossSettings()
+    needs_ratio |= any(given.get(f"policy_loss.{name}") not in (None, getattr(plain, name)) for name in _OF_THE_RATIO)
+    if needs_ratio and not (given.get("train.global_batch_size") or given.get("policy_loss.use_rollout_logprobs")):
+        # With one update, each would be GRPO. The default sizes are multiples of _UPDATES.
+        episodes = given.get("rollout.batch_size", _UPDATES) * given.get("rollout.n_samples", _UPDATES)
+        found["train.updates_per_step"] = math.gcd(episodes, _UPDATES)
+    if given.get("kl.loss_coef") and not given.get("kl.unbiased"):
+        found["kl.estimator"] = "k2"
+    if given.get("loss.advantage") in _WHITENED:
+        found["whiten.enabled"] = True
+    if given.get("opd.enabled") and not given.get("reward.terms"):
+        found["reward.type"] = "none"
+    if given.get("ema.rollout_weights") == "ema":
+        found |= {"tis.enabled": not given.get("policy_loss.use_rollout_logprobs"), "weights.probe": True}
+    if given.get("loss.objective") == "sft_loss" and given.get("rollout.schedule") in (None, "demonstrations"):
+        found |= {"rollout.source": "demonstrations", "rollout.schedule": "demonstrations", "rollout.n_samples": 1}
+        found |= {
+            "tis.enabled": False,
+            "grpo.normalize": False,
+            "debug.train_only": not any(map(given.get, _EVALUATION_KEYS)),
+        }
+    return found
+
+
+@hookimpl
+def miles_check_config(config: Config) -> None:
+    if "objective" not in config.providers:
+        return
+    (advantage,), (objective,) = config.providers["advantage"], config.providers["objective"]
+    policy, kl = config.sections.get("policy_loss"), config.sections.get("kl")
+    corrections, against_sampled = config.providers["correction"], policy and policy.use_rollout_logprobs
+    demonstrates = config.providers["schedule"] == ("demonstrations",)
+    faults = {
+        "--advantage-estimator gspo needs --ratio-level sequence, in --loss-type policy_loss or cispo.": (
+            advantage == "gspo" and not (policy and policy.ratio_level == "sequence")
+        ),
+        f"--kl-coef does not reach the advantage {advantage}. Use --use-kl-loss with --kl-loss-coef.": (
+            kl and kl.coef and advantage not in (*_WHITENED, "ppo")
+        ),
+        f"--use-kl-loss is set, but the objective {objective} does not read it.": kl and kl.use_loss and not policy,
+        "--use-rollout-logprobs and --use-tis would correct twice. Keep one; --no-use-tis undoes a default.": (
+            against_sampled and "tis" in corrections
+        ),
+        "--rollout-weights ema is off-policy. It needs --use-tis, another correction, or --use-rollout-logprobs.": (
+            config.ema.is_published and not (set(corrections) - {"rejection"} or against_sampled or demonstrates)
+        ),
+        "--loss-type sft_loss reads no advantage. Leave out --advantage-estimator and what shapes advantages.": (
+            objective == "sft_loss" and (advantage != "grpo" or config.providers["shaping"])
+        ),
+        "The schedule demonstrations has no rewards, so it needs --loss-type sft_loss or a loss of your own.": (
+            demonstrates and policy
+        ),
+        "--eval-prompt-data needs a reward to score with. Give --rm-type.": (
+            config.providers["reward"] == ("none",) and "eval_sets" in config.providers["evaluator"]
+        ),
+        "Fine-tuning takes each row once: leave out --n-samples-per-prompt and --filters.": (
+            demonstrates and (config.rollout.n_samples > 1 or config.providers["filter"])
+        ),
+        "Fine-tuning is at temperature 1. For evaluations, use --eval-temperature.": (
+            demonstrates and config.rollout.temperature != 1
+        ),
+        "Fine-tuning starts no engine for this evaluator. Add --no-debug-train-only.": (
+            demonstrates and config.train_only and config.providers["evaluator"]
+        ),
+    }
+    for fault in filter(faults.get, faults):
+        raise InputError(fault)
+    refuse_idle_settings(config)
+    if kl and kl.loss_coef and kl.estimator == "k1" and not kl.unbiased:
+        logger.warning("The gradient of --kl-loss-type k1 is zero on average. k2 holds the policy back.")
+    if kl and kl.use_loss and not (kl.loss_coef or kl.coef):
+        logger.info("With --kl-loss-coef 0, --use-kl-loss only measures the divergence, as train/kl_loss.")
+    if objective == "sft_loss" and not demonstrates:
+        logger.warning(
+            "Under --rollout-schedule {}, sft_loss imitates what that gives.", config.providers["schedule"][0]
+        )

@@ -1,0 +1,123 @@
+"""Chats, and the other nested values that a table can only hold as text."""
+
+import ast
+import json
+import re
+import unicodedata
+from typing import Any, cast
+
+from miles_bundled_data.formats.json_rows import DECODER
+from miles_bundled_data.formats.row import MAX_DEPTH, folded, is_too_deep
+
+Message = dict[str, Any]
+Chat = list[Message]
+OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+_ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+_SPEAKERS = _ROLES | {*OTHER_ROLES, "function_call"}
+_MEDIA = re.compile(
+    r"(decoded_)?(image|img|audio|video)s?(_?(url|path|file|bytes|base64|[0-9]+)s?)?|multi_?modal_(inputs|data)"
+)
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](?:(?:role|content)["']\s*:|from["']\s*:\s*["']\w+["']\s*,\s*["']value["'])"""
+)
+# Python takes `['a' 'b']`, as numpy prints it, for one text.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_TEXTS = re.compile(rf"""{_QUOTED}(?P<runs_on>\s*["'])?""")
+
+
+def from_text(text: str) -> Any:
+    """JSON, or a Python literal as pandas writes one to CSV. Raises ValueError."""
+    try:
+        try:
+            value = DECODER.decode(text)
+        except ValueError:
+            if any(match["runs_on"] for match in _TEXTS.finditer(text)):
+                raise
+            value = json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise ValueError(f"holds {text!r:.80}, which should be a JSON object or list") from None
+    if len(text) > 2 * MAX_DEPTH and is_too_deep(value):
+        raise ValueError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+    return value
+
+
+def chat_or_same(value: Any) -> Any:
+    return from_text(value) if type(value) is str and _CHAT_AS_TEXT.match(value) else value
+
+
+def checked_prompt(value: Any) -> str | Chat:
+    """Raises ValueError with the rest of a sentence."""
+    value = chat_or_same(value)
+    if isinstance(value, str) and value.strip():
+        return _encodable(value)
+    if not isinstance(value, list) or not value:
+        raise ValueError(f"must be a text or a list of messages, and not empty, but is {value!r:.80}")
+    return [checked_message(message) for message in value]
+
+
+def _encodable(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"holds {text[error.start]!a}, which is half of a character") from None
+    return text
+
+
+def names_media(name: str) -> bool:
+    return bool(_MEDIA.fullmatch(folded(name)))
+
+
+def holds_something(value: Any) -> bool:
+    """A table spells an empty value in several ways."""
+    if isinstance(value, list):
+        return any(map(holds_something, value))
+    return value.strip() not in ("", "[]", "{}", "null", "None") if isinstance(value, str) else value not in (None, {})
+
+
+def _tidied(role: str) -> str:
+    return unicodedata.normalize("NFKC", role).strip(" .:").lower()
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> Message:
+    if (speaker := _tidied(str(turn["from"]))) not in _SPEAKERS:
+        raise ValueError(f"holds a turn from {turn['from']!r:.80}, which is none of {', '.join(sorted(_SPEAKERS))}")
+    return {"role": speaker, "content": turn.get("value")} | {
+        k: v for k, v in turn.items() if k not in ("from", "value")
+    }
+
+
+def checked_message(message: Any) -> Message:
+    if type(message) is dict and "from" in message and "role" not in message:
+        message = _from_sharegpt(message)
+    role, content = (message.get("role"), message.get("content")) if type(message) is dict else (None, None)
+    if (
+        type(role) is not str
+        or not role
+        or (content is None and not (message.get("tool_calls") or message.get("function_call")))
+    ):
+        raise ValueError(f"holds {message!r:.80}, which is not a message with a role and content")
+    for key in message if len(message) > 2 else ():
+        if names_media(key) and holds_something(message[key]):
+            raise ValueError(f"holds a message with {key!r}, but the model can be shown only text")
+    # A template would print `User` as it stands, or pass the message over.
+    if role not in _ROLES and (usual := _tidied(role)) in _ROLES:
+        message = message | {"role": usual}
+    if type(content) is str:
+        _encodable(content)
+    elif content is not None:
+        # The template of a text model would print a list of parts as Python does.
+        parts: list[Any] = content if isinstance(content, list) else [None]
+        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in parts):
+            raise ValueError(f"holds the content {content!r:.80}, which is not text. The model can be shown only text")
+        message = message | {"content": _encodable("".join(part["text"] for part in parts))}
+    return cast("Message", message)
+
+
+def plain_text(prompt: str | Chat) -> str:
+    """What stands for a prompt where no chat template is at hand."""
+    return prompt if isinstance(prompt, str) else "\n".join([message.get("content") or "" for message in prompt])

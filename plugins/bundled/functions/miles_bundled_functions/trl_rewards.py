@@ -1,0 +1,144 @@
+"""Reward functions written for TRL's GRPOTrainer."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from miles_bundled_data import ORIGINAL
+
+from miles_core import Config, Episode, InputError, Prompt, Provider, RunContext, awaited, load_function, setting
+
+FLAG = "--trl-reward-funcs"
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids")
+_FROM_THE_TRAINER = ("trainer_state", "log_metric", "log_extra")
+
+
+@dataclass(frozen=True)
+class TrlSettings:
+    """The reward `trl`: your own functions, written for TRL."""
+
+    reward_funcs: tuple[str, ...] = setting(
+        (), "Each a plain or async `fn(prompts, completions, **columns)` that returns a list.", kind="dotted_path"
+    )
+    reward_weights: tuple[float, ...] = setting((), "Their weights in the sum. Unset: 1 each.")
+
+
+@dataclass(frozen=True)
+class _Function:
+    name: str
+    call: Callable[..., Any]
+    weight: float
+    required: set[str]
+    accepted: set[str] | None
+    """None if it takes any keyword."""
+
+
+def _load(settings: TrlSettings) -> list[_Function]:
+    paths, weights = settings.reward_funcs, settings.reward_weights or (1.0,) * len(settings.reward_funcs)
+    if not paths:
+        raise InputError(f"Give the functions with {FLAG}.")
+    if len(weights) != len(paths):
+        raise InputError(f"--trl-reward-weights has {len(weights)} weights for {len(paths)} functions.")
+    names = [path.replace(":", ".").rpartition(".")[2] for path in paths]
+    functions = []
+    for path, name, weight in zip(paths, names, weights, strict=True):
+        call = load_function(path, FLAG)
+        try:
+            parameters = list(inspect.signature(call).parameters.values())
+        except ValueError:
+            parameters = []
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        accepted = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else {p.name for p in named}
+        if inspect.isclass(call) or not (accepted is None or accepted & set(_ALWAYS_PASSED)):
+            raise InputError(
+                f"{FLAG} {path} must be a function fn(completions, **columns). If it makes one, call it in a file of "
+                "your own and name the result. For a function fn(args, sample), use --custom-rm-path."
+            )
+        required = {p.name for p in named if p.default is p.empty}
+        functions.append(_Function(name if names.count(name) == 1 else path, call, weight, required, accepted))
+    return functions
+
+
+def check_functions(config: Config) -> None:
+    if "trl" in config.sections:
+        _load(config.section(TrlSettings))
+
+
+def _original(prompt: Prompt) -> tuple[Any, dict[str, Any]]:
+    """The prompt before its template, and the row's columns. Of a plugin's source, label and metadata are those."""
+    if (original := prompt.metadata.get(ORIGINAL)) is None:
+        return prompt.messages or prompt.text, {"label": prompt.label, **prompt.metadata}
+    columns = {name: value for name, value in original["columns"].items() if name not in ("prompt", "completion")}
+    return original["prompt"], columns
+
+
+class TrlRewards:
+    """As in TRL, a None leaves one function out of an episode's sum. If all say None, there is no verdict."""
+
+    def __init__(self, settings: TrlSettings, context: RunContext) -> None:
+        self._functions, self._steps = _load(settings), context.config.train.steps
+        for function in self._functions:
+            if "completion_ids" in function.required and context.config.model.path is None:
+                raise InputError(
+                    f"{function.name} reads completion_ids, so it needs a tokenizer. Give --hf-checkpoint."
+                )
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        columns = _original(prompt)[1]
+        for function in self._functions:
+            if missing := function.required.difference(columns, _ALWAYS_PASSED, _FROM_THE_TRAINER):
+                raise ValueError(f"{function.name} takes the column {min(missing)!r}. It has: {', '.join(columns)}.")
+
+    async def score_group(self, episodes: Sequence[Episode]) -> list[float | None]:
+        totals: list[float | None] = [None] * len(episodes)
+        gave_nan: set[int] = set()
+        for function in self._functions:
+            arguments = self._arguments(episodes)
+            if function.accepted is not None:
+                arguments = {name: value for name, value in arguments.items() if name in function.accepted}
+            results = await awaited(function.call(**arguments))
+            if isinstance(results, Mapping | Set | str) or not hasattr(results, "__iter__"):
+                raise TypeError(f"{function.name} returned {results!r:.80}, not a list with a reward per completion")
+            if len(results := list(results)) != len(episodes):
+                raise ValueError(f"{function.name} returned {len(results)} rewards for {len(episodes)} completions")
+            for index, (episode, result) in enumerate(zip(episodes, results, strict=True)):
+                if isinstance(result, str | bytes):
+                    raise TypeError(f"{function.name} returned the text {result!r:.80} as a reward")
+                if result is not None and math.isnan(value := float(result)):
+                    gave_nan.add(index)
+                elif result is not None:
+                    if math.isfinite(value):
+                        episode.reward_terms[f"trl/{function.name}"] = value
+                    totals[index] = (totals[index] or 0.0) + function.weight * value
+        # The core tells whether the reply caused a NaN, and so is a wrong answer.
+        return [math.nan if total is None and index in gave_nan else total for index, total in enumerate(totals)]
+
+    def _arguments(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            if math.isfinite(value):
+                for episode in episodes:
+                    episode.reward_terms[f"trl/metrics/{name}"] = float(value)
+
+        # Copied for each episode, so that a function that edits its arguments harms no other.
+        rows = [copy.deepcopy(_original(episode.prompt)) for episode in episodes]
+        prompt, columns = rows[0]
+        versions = (max(segment.versions, default=0) for episode in episodes for segment in episode.segments)
+        return {name: [row[1][name] for row in rows] for name in columns} | {
+            "prompts": [row[0] for row in rows],
+            "completions": [
+                e.answer if isinstance(prompt, str) else [{"role": "assistant", "content": e.answer}] for e in episodes
+            ],
+            "completion_ids": [episode.response_ids for episode in episodes],
+            "trainer_state": SimpleNamespace(global_step=max(0, *versions), max_steps=self._steps),
+            "log_metric": log_metric,
+            "log_extra": lambda column, values: None,
+        }
+
+
+PROVIDER = Provider(
+    "trl", TrlRewards, settings=TrlSettings, enabled_by="trl.reward_funcs", help="Your own functions, written for TRL."
+)

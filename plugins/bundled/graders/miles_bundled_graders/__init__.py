@@ -1,0 +1,17 @@
+"""The rewards that --rm-type names."""
+
+from miles_bundled_graders import providers
+from miles_bundled_graders.entries import EntrySettings
+from miles_core import Config, Provider, hookimpl
+
+__all__ = ["EntrySettings"]
+
+
+@hookimpl
+def miles_reward() -> list[Provider]:
+    return providers.PROVIDERS
+
+
+@hookimpl
+def miles_check_config(config: Config) -> None:
+    providers.check(config)

@@ -1,0 +1,50 @@
+"""The device, type and threads of the trainer and of the engine. In two processes they divide the machine."""
+
+from typing import Literal
+
+import torch
+
+from miles_bundled_torch.settings import EngineSettings, TorchSettings
+from miles_core import Config, InputError
+
+Role = Literal["trainer", "engine"]
+# Read once, as a run changes it.
+_DEFAULT_THREADS = torch.get_num_threads()
+
+
+def _separate_engine(config: Config) -> EngineSettings | None:
+    settings: EngineSettings | None = config.sections.get(EngineSettings.section)
+    return settings if settings and settings.own_process else None
+
+
+def choose_device(config: Config, role: Role = "trainer") -> torch.device:
+    name, flag = config.model.device, "--device"
+    if role == "engine" and (separate := _separate_engine(config)):
+        if separate.device is not None:
+            name, flag = separate.device, "--engine-device"
+        elif name == "auto" and torch.cuda.device_count() > config.train.ranks_per_node:
+            name = f"cuda:{config.train.ranks_per_node}"
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, colon, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
+        raise InputError(f"{flag} must be auto, cpu, cuda or cuda:N, but is {name!r}.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"{flag} is {name}, but torch sees {torch.cuda.device_count()} CUDA devices.")
+    return torch.device(name)
+
+
+def choose_dtype(config: Config) -> torch.dtype:
+    if config.model.dtype == "auto":
+        return torch.bfloat16 if choose_device(config).type == "cuda" else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[config.model.dtype]
+
+
+def choose_threads(config: Config, role: Role) -> int:
+    given = config.section(TorchSettings).threads
+    threads = total = given or _DEFAULT_THREADS
+    if separate := _separate_engine(config):
+        engine = separate.threads or max(1, total // 2)
+        threads = engine if role == "engine" else total - engine
+    # A launcher has already divided the default among the ranks.
+    return max(1, threads // config.train.ranks_per_node if given and role == "trainer" else threads)

@@ -1,0 +1,71 @@
+"""The providers of the engine and the trainers. Only their factories import torch."""
+
+from miles_bundled_torch.settings import EngineSettings, TorchSettings
+from miles_core import Engine, Provider, RunContext, Trainer
+
+
+def _engine(settings: EngineSettings, context: RunContext) -> Engine:
+    from miles_bundled_torch.engine import TorchEngine
+    from miles_bundled_torch.engine_client import SeparateEngine
+
+    return SeparateEngine(settings, context) if settings.own_process else TorchEngine(settings, context)
+
+
+def _trainer(settings: TorchSettings, context: RunContext) -> Trainer:
+    from miles_bundled_torch.trainer import TorchTrainer
+
+    return TorchTrainer(context.config, context.numerics, context.blobs)
+
+
+def _sharded_trainer(settings: TorchSettings, context: RunContext) -> Trainer:
+    from miles_bundled_torch.sharded_trainer import ShardedTrainer
+
+    return ShardedTrainer(context.config, context.numerics, context.blobs)
+
+
+def _lacks() -> list[str]:
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        return ["This torch is built without CUDA, so runs use the CPU."]
+    if not torch.cuda.is_available():
+        return ["torch sees no CUDA device, so runs use the CPU. If there is one, check its driver."]
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["This GPU has no bfloat16. Use --dtype float32."]
+    return []
+
+
+_FEATURES = ("teacher", "role_adapters", "role_offload", "lora", "critic", "ema", "frozen_models")
+_ATTACHMENTS = ("embedding",)
+ENGINE = Provider(
+    "torch",
+    _engine,
+    slot="engine",
+    settings=EngineSettings,
+    reads=(TorchSettings,),
+    default=True,
+    lacks=_lacks,
+    attachments=_ATTACHMENTS,
+    help="Continuous batching on transformers' model code.",
+)
+TRAINER = Provider(
+    "torch",
+    _trainer,
+    slot="trainer",
+    settings=TorchSettings,
+    default=True,
+    lacks=_lacks,
+    features=_FEATURES,
+    attachments=_ATTACHMENTS,
+    help="One device, with shared prefixes computed once.",
+)
+SHARDED_TRAINER = Provider(
+    "fsdp",
+    _sharded_trainer,
+    slot="trainer",
+    settings=TorchSettings,
+    lacks=_lacks,
+    features=_FEATURES,
+    attachments=_ATTACHMENTS,
+    help="The same, with weights, gradients and optimizer state sharded over the ranks by FSDP2.",
+)

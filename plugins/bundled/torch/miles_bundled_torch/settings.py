@@ -1,0 +1,44 @@
+"""The settings of the engine and the trainers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from miles_core import Config, setting
+
+_IN_OWN_PROCESS: tuple[str, Callable[[Config], bool]] = (
+    "--engine-own-process is set",
+    lambda config: config.section(EngineSettings).own_process,
+)
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    """The engine `torch`, and the trainers `torch` and `fsdp`."""
+
+    section: ClassVar[str] = "torch"
+    threads: int | None = setting(
+        None, "CPU threads of both together. Unset: torch's choice.", flag="--threads", minimum=1
+    )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The engine `torch`."""
+
+    section: ClassVar[str] = "engine"
+    max_running_requests: int = setting(256, "Most sequences decoded together.", minimum=1)
+    kv_cache_gib: float | None = setting(
+        None, "Memory for keys and values, which also limits that. Unset: 2 on a CPU, a quarter of a GPU.", above=0
+    )
+    cuda_graphs: bool = setting(
+        True,
+        "On a GPU, decode by replaying graphs. The cache then keeps its memory during training.",
+        flag="--engine-disable-cuda-graph",
+    )
+    own_process: bool = setting(False, "Run in a process of its own, so that it can sample while the trainer works.")
+    threads: int | None = setting(None, "Its part of --threads. Unset: half.", minimum=1, only_if=_IN_OWN_PROCESS)
+    device: str | None = setting(
+        None, "Unset: the GPU after the trainer's if there is one, or else --device.", only_if=_IN_OWN_PROCESS
+    )
+    max_restarts: int = setting(3, "How often in a row a dead process is replaced.", minimum=0, only_if=_IN_OWN_PROCESS)

@@ -1,0 +1,243 @@
+"""The built-in trainer: one device, and every role."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from loguru import logger
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from miles_bundled_torch import preparing
+from miles_bundled_torch.arithmetic import Work, best_rate
+from miles_bundled_torch.exporting import adapter_scales, plain_weights, write_model
+from miles_bundled_torch.logprobs import TokenScorer, ValueScorer
+from miles_bundled_torch.models import CausalModel, as_in_checkpoints
+from miles_bundled_torch.optimizer import MasterOptimizer, Optimizer
+from miles_bundled_torch.placement import choose_dtype
+from miles_bundled_torch.prefix_tree import PrefixTree
+from miles_bundled_torch.tracing import tracing
+from miles_core import (
+    Blobs,
+    Config,
+    InputError,
+    Numerics,
+    SequenceLoss,
+    Tally,
+    Trainer,
+    TrainingSequence,
+    Update,
+    balanced,
+    capabilities,
+)
+
+T = TypeVar("T")
+Prepare = Callable[[Any], None]
+_HOST, _SCALES = torch.device("cpu"), "adapter-scales.json"
+
+
+class TorchTrainer(
+    Trainer,
+    capabilities.CriticTrainer,
+    capabilities.EmaTrainer,
+    capabilities.FrozenModelTrainer,
+    capabilities.OffloadingTrainer,
+    capabilities.TracingTrainer,
+):
+    def __init__(self, config: Config, numerics: Numerics | None = None, blobs: Blobs | None = None) -> None:
+        assert config.model.path is not None
+        self._config, self._path, self._numerics, self._blobs = config, config.model.path, numerics, blobs
+        self._dtype = choose_dtype(config)
+        self._scorers: dict[str, TokenScorer] = {}
+        """It holds the scorer of each input that is not the actor's."""
+        self._on_host: set[CausalModel] = set()
+        self._critic_optimizer: Optimizer | None = None
+
+    def start(self, inputs: frozenset[str]) -> None:
+        config, self._with_entropy = self._config, "entropy" in inputs
+        self._actors_inputs = {"old_logprobs", "entropy"}
+        # The frozen ones first, so that those which wait on the host have left when the actor arrives.
+        for name, role in (("ref_logprobs", config.ref), ("teacher_logprobs", config.teacher)):
+            if name == "ref_logprobs" and config.reference_mode == "lora_base":
+                self._actors_inputs.add(name)
+            elif name in inputs:
+                self.add_frozen(
+                    name, role.load or self._path, adapter=role.lora_adapter_path, cpu_offload=role.cpu_offload
+                )
+        self._model, self._optimizer = self._start_trained(self._path, preparing.as_actor, self._numerics)
+        if reason := self._model.why_not_packable:
+            logger.warning("The trainer takes its slower path, one sequence at a time: {}.", reason)
+        self._actor = TokenScorer(self._model, config)
+        self._rate = best_rate(self._model.device, self._dtype, torch.get_num_threads())
+        if config.ema.enabled:
+            self._optimizer.keep_average()
+        if "values" in inputs:
+            critic, self._critic_optimizer = self._start_trained(
+                config.critic.load or self._path, preparing.as_critic, None
+            )
+            self._scorers["values"] = ValueScorer(critic, config)
+
+    def add_frozen(self, name: str, path: str, /, *, adapter: str | None = None, cpu_offload: bool = False) -> None:
+        # With the actor's arithmetic, a reference that equals the actor has no divergence from it.
+        numerics = self._numerics if name == "ref_logprobs" else None
+        model = self._load(path, numerics, partial(preparing.as_frozen, adapter), all_trained=False)
+        model.check_causal()
+        self._scorers[name] = TokenScorer(model, self._config)
+        if cpu_offload:
+            self._on_host.add(model)
+            model.move(_HOST)
+
+    def _start_trained(
+        self, path: str, role: Callable[[Config, Any], None], numerics: Numerics | None
+    ) -> tuple[CausalModel, Optimizer]:
+        model = self._load(path, numerics, partial(role, self._config), all_trained=not self._config.lora.rank)
+        optimizer = self._optimizer_of(model)
+        model.check_causal()
+        if self._config.train.recompute == "full":
+            _recompute_layers(model, path)
+        return model, optimizer
+
+    def _load(self, path: str, numerics: Numerics | None, prepare: Prepare, all_trained: bool) -> CausalModel:
+        dtype = torch.float32 if all_trained else self._dtype
+        return CausalModel(path, self._config, dtype, numerics, prepare=prepare, blobs=self._blobs)
+
+    def _optimizer_of(self, model: CausalModel) -> Optimizer:
+        return MasterOptimizer(model.module, self._dtype, self._config)
+
+    def _scores(
+        self, scorer: TokenScorer, sequences: list[TrainingSequence], with_entropy: bool
+    ) -> Iterator[dict[int, Tensor]]:
+        """This rank's micro-batches, by index."""
+        for batch in scorer.micro_batches(sequences, balanced(sequences, 1)[0]):
+            yield dict(zip(batch, scorer.score([sequences[index] for index in batch], with_entropy), strict=True))
+
+    def _from_all_ranks(self, own: T) -> list[T]:
+        return [own]
+
+    @torch.no_grad()
+    def score(self, sequences: list[TrainingSequence], name: str) -> list[Tensor]:
+        if name not in self._scorers and name not in self._actors_inputs:
+            raise InputError(f"The trainer has no model that gives the input {name!r}.")
+        scorer, wants_entropy, tally = self._scorers.get(name, self._actor), name == "entropy", Tally(sequences)
+        with ExitStack() as afterwards:
+            if scorer.model in self._on_host:
+                afterwards.callback(scorer.model.move, _HOST)
+                scorer.model.move(scorer.model.device)
+            if name == "ref_logprobs" and scorer is self._actor:
+                from miles_bundled_torch.lora import switched_off
+
+                afterwards.enter_context(switched_off(self._model.module))
+            for batch in self._scores(scorer, sequences, wants_entropy):
+                for index, rows in batch.items():
+                    tally.add(index, rows[int(wants_entropy)])
+        return tally.finish(self._from_all_ranks)[0]
+
+    def _backward(
+        self, scorer: TokenScorer, sequences: list[TrainingSequence], loss: SequenceLoss, names: tuple[str, ...]
+    ) -> tuple[list[Tensor], dict[str, float]]:
+        """`loss` gets the scorer's rows under those names."""
+        tally = Tally(sequences)
+        for batch in self._scores(scorer, sequences, "entropy" in names):
+            shares = []
+            for index, rows in batch.items():
+                share, metrics = loss(sequences[index].replace(**dict(zip(names, rows, strict=False))))
+                shares.append(share)
+                tally.add(index, rows[0], metrics)
+            torch.stack(shares).sum().backward()
+        return tally.finish(self._from_all_ranks)
+
+    def update(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float) -> Update:
+        names = ("logprobs", "entropy") if self._with_entropy else ("logprobs",)
+        work = self._actor.work = Work()
+        seen, sums = self._backward(self._actor, sequences, loss, names)
+        pairs = [(s, own) for s, own in zip(sequences, seen, strict=True) if s.must_match is not None]
+        if any((own != sequence.rollout_logprobs)[sequence.must_match].any() for sequence, own in pairs):
+            return Update(math.nan, sums, seen)
+        tokens, ideal = zip(
+            *self._from_all_ranks((work.tokens, work.flops(self._model.module) / self._rate)), strict=True
+        )
+        return Update(self._optimizer.step(lr), sums, seen, sum(tokens), fmean(ideal))
+
+    def update_critic(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float) -> Update:
+        assert self._critic_optimizer is not None
+        seen, sums = self._backward(self._scorers["values"], sequences, loss, ("new_values",))
+        return Update(self._critic_optimizer.step(lr), sums, seen)
+
+    def update_average(self, decay: float) -> None:
+        self._optimizer.update_average(decay)
+
+    def swap_average(self) -> None:
+        self._optimizer.swap_average()
+
+    @torch.no_grad()
+    def trace(self, keys: list[int]) -> dict[str, list[int]]:
+        def run() -> None:
+            tree = PrefixTree([keys], model)
+            model.hidden_states(tree.inputs, tree.positions, tree.attend)
+
+        with tracing((model := self._model).module) as trace:
+            model.with_full_weights(run)
+        return trace
+
+    def _full_weights(self, as_masters: bool) -> Iterator[tuple[str, Tensor]]:
+        """The actor's, on the first rank: in float32 where they are trained, or as it computes with them."""
+        masters = self._optimizer.masters if as_masters else {}
+        return ((name, masters.get(name, own).detach()) for name, own in self._model.module.named_parameters())
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        # Adapters are merged as for an export, so that the two round alike.
+        weights = plain_weights(self._model.module, self._full_weights(as_masters=self._config.lora.rank > 0))
+        return as_in_checkpoints(self._model.module, ((name, weight.to(self._dtype)) for name, weight in weights))
+
+    def offload(self) -> None:
+        self._move(_HOST)
+        torch.cuda.empty_cache()
+
+    def onload(self) -> None:
+        self._move(self._model.device)
+
+    def _move(self, device: torch.device) -> None:
+        for scorer in (self._actor, *self._scorers.values()):
+            if scorer.model not in self._on_host:
+                scorer.model.move(device)
+        for optimizer in filter(None, (self._optimizer, self._critic_optimizer)):
+            optimizer.move(device)
+
+    def save(self, folder: Path) -> None:
+        self._optimizer.save(folder)
+        if self._config.lora.rank:
+            (folder / _SCALES).write_text(json.dumps(adapter_scales(self._model.module)))
+        if self._critic_optimizer is not None:
+            (folder / "critic").mkdir(exist_ok=True)
+            self._critic_optimizer.save(folder / "critic")
+
+    def load(self, folder: Path, *, weights_only: bool) -> None:
+        self._optimizer.load(folder, weights_only)
+        if self._config.lora.rank and json.loads((folder / _SCALES).read_text()) != adapter_scales(self._model.module):
+            raise InputError(
+                f"The adapter in {folder} has another scale. Give its --lora-alpha and --lora-adapter-path."
+            )
+        if self._critic_optimizer is not None and (folder / "critic").is_dir():
+            self._critic_optimizer.load(folder / "critic", weights_only)
+        elif self._critic_optimizer is not None:
+            logger.warning("The checkpoint has no critic, so that starts untrained.")
+
+    def export(self, folder: Path) -> None:
+        if weights := {name: weight.cpu() for name, weight in self._full_weights(as_masters=True)}:
+            write_model(folder, self._model.module, weights)
+
+
+def _recompute_layers(model: CausalModel, path: str) -> None:
+    # transformers' own switch works only in training mode, which would also turn dropout on.
+    layers = [m for m in model.module.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"--recompute-granularity full finds no layers to recompute in the model {path}.")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
