@@ -7,21 +7,24 @@ import os
 import signal
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from miles_core import hookimpl
-from miles_core.training.worker import Worker
 
 _calls = Counter()
-_forward, _send_weights = Worker.forward, Worker.send_weights
 
 
 @hookimpl
 def miles_worker_setup(config):
-    def fail_if_asked(worker, method):
+    if os.environ.setdefault("MILES_TEST_DRIVER", str(os.getpid())) == str(os.getpid()):
+        return
+    from miles_core.training.worker import Worker
+
+    def fail_if_asked(rank, method):
         _calls[method] += 1
         fault = Path(config.run.save).with_name(f"fault-{method}-{_calls[method]}")
-        if worker._rank.index == worker._rank.count - 1 and fault.exists():
+        if rank.index == rank.count - 1 and fault.exists():
             kind, *always = fault.read_text().split()
             if not always:
                 fault.unlink()
@@ -29,25 +32,21 @@ def miles_worker_setup(config):
                 raise ZeroDivisionError("as asked")
             time.sleep(600) if kind == "hang" else os.kill(os.getpid(), signal.SIGKILL)
 
-    def forward(worker, method, *arguments, **keywords):
-        fail_if_asked(worker, method)
-        return _forward(worker, method, *arguments, **keywords)
+    def failing(rank, name, method, *arguments, **keywords):
+        fail_if_asked(rank, name)
+        return method(*arguments, **keywords)
 
-    def send_weights(worker, sender):
-        named_weights = worker._trainer.value.named_weights
+    def half_way(rank, named_weights):
+        for count, entry in enumerate(named_weights()):
+            if count == 12:
+                fail_if_asked(rank, "send")
+            yield entry
 
-        def half_way():
-            for count, entry in enumerate(named_weights()):
-                if count == 12:
-                    fail_if_asked(worker, "send")
-                yield entry
+    def build(worker, parts, folder, rank, original=Worker.__init__):
+        original(worker, parts, folder, rank)
+        trainer = parts.one("trainer").value
+        for name in ("start", "score", "update", "save", "load", "export"):
+            setattr(trainer, name, partial(failing, rank, name, getattr(trainer, name)))
+        trainer.named_weights = partial(half_way, rank, trainer.named_weights)
 
-        worker._trainer.value.named_weights = half_way
-        try:
-            return _send_weights(worker, sender)
-        finally:
-            del worker._trainer.value.named_weights
-
-    # Calls name the methods by reference, so only a rank's own process is changed.
-    if os.environ.setdefault("MILES_TEST_DRIVER", str(os.getpid())) != str(os.getpid()):
-        Worker.forward, Worker.send_weights = forward, send_weights
+    Worker.__init__ = build

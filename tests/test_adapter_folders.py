@@ -12,7 +12,8 @@ from runs import first_logprob_as_reward, plugin, write_rows
 from tiny_models import make_model
 
 import miles_core
-from miles_core import InputError, ModelInfo
+from miles_core import InputError
+from miles_core.driver.context import Context
 from miles_core.testing.tiny import load_plain, make_tokenizer, plain_logprobs
 
 TOKENS = [1, 9, 8], [40, 41, 42]
@@ -107,7 +108,7 @@ def test_its_tokenizer_and_template_count(plan_of, model, adapter, files):
         tokenizer.save_pretrained(adapter)
     if "without" not in files:
         (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-    info = ModelInfo(plan_of({"model.path": adapter}).config)
+    info = Context(plan_of({"model.path": adapter})).model
     expected = "<s>[user]x[assistant]" if "without" in files else "Q: x"
     assert info.render_chat([{"role": "user", "content": "x"}]) == expected
     assert info.eos_token_ids == ((2, 3) if "tokenizer" in files else (2,))

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from gradients import make_adapter
+from hub import COMMIT, Hub
 from runs import Run, as_words
 from test_adapter_folders import assert_first_sampled_from, edit
-from test_data_hub import COMMIT, Hub
 
 
 @pytest.mark.integration

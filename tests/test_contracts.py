@@ -11,16 +11,32 @@ import types
 
 import pytest
 import torch
+from miles_bundled_language.renderer import ChatTemplate
 from miles_bundled_torch.engine import TorchEngine
 from miles_bundled_torch.in_process import InProcessWorker
 from miles_bundled_torch.providers import ENGINE, TRAINER
 from miles_bundled_torch.trainer import TorchTrainer
 from runs import plugin_with
 
-from miles_core import EvalResult, GroupsCollected, MilesError, Prompt, Provider, Rank, Refusal, TokenLoss, testing
+from miles_core import (
+    EvalResult,
+    GroupsCollected,
+    MilesError,
+    ModelKind,
+    ParsedReply,
+    Prompt,
+    Provider,
+    Rank,
+    Refusal,
+    Role,
+    Tokenized,
+    TokenLoss,
+    testing,
+)
 from miles_core.plugins.discovery import PluginSet
 from miles_core.specs.providers import SLOTS
 from miles_core.testing.bench import tiny_settings
+from miles_core.testing.tiny import shared_model
 
 SUITES = {suite.slot: suite for name in testing.__all__ if hasattr(suite := getattr(testing, name), "slot")}
 FUNCTIONS = """
@@ -78,6 +94,12 @@ BUILT_INS = [
     ("evaluator", "eval_sets", {"eval_sets.paths": {"sums": "sums.jsonl"}}),
     ("evaluator", "custom_eval", {"custom_eval.path": "mine.evaluate"}),
     ("transport", "copy", {}),
+    ("model", "language", {}),
+    ("renderer", "chat_template", {}),
+    ("role", "reference", {}),
+    ("role", "teacher", {"teacher.load": "teacher", "opd.enabled": True}),
+    ("role", "critic", {}),
+    ("role", "ema", {"ema.enabled": True, "ema.rollout_weights": "ema"}),
     ("engine", "torch", {}),
     ("engine", "torch", {"engine.own_process": True}),
     ("trainer", "torch", {}),
@@ -113,6 +135,8 @@ def offering(slot, factory):
 def test_a_built_in_keeps_its_contract(tmp_path, slot, name, changes, check):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
     shutil.copy(tiny_settings()["data.path"], "sums.jsonl")
+    if name == "teacher":
+        (tmp_path / "teacher").symlink_to(shared_model(1))
     getattr(suite_for(slot, name=name, settings=changes, repeatable=name != "partial"), check)()
 
 
@@ -341,7 +365,24 @@ async def plays_longer_each_time(calls, episode, policy):
 
 
 STATE = "test_goes_on_from_its_saved_state"
+
+
 # The slot, part of the check's name, the provider's factory, and part of the message.
+def kind_with(**methods):
+    return type("Kind", (ModelKind,), methods)
+
+
+def renderer_with(**methods):
+    return type("Renderer", (ChatTemplate,), methods)
+
+
+class ByPlace(Role):
+    provides = ("place",)
+
+    def score(self, trainer, sequences, name):
+        return [torch.full(sequence.mask.shape, place) for place, sequence in enumerate(sequences)]
+
+
 BROKEN = [
     ("source", STATE, lambda *_: Source(counting(lambda n: Prompt(n, "", [1]))(None, None)), "After a resume"),
     ("source", "can_take", always(Source(lambda: Prompt(0, "", [9999]))), "unknown token"),
@@ -412,6 +453,11 @@ BROKEN = [
     ("trainer", "exports", trainer_that("exports the start"), "exported another"),
     ("numerics", "rounding", always(TorchsOwn()), "gradient of model.norm.weight"),
     ("numerics", "any_batch", always(TorchsOwn()), "other bits when it is alone"),
+    ("model", "sound", kind_with(logprob_fault=lambda *_: None), "NaN for sound"),
+    ("model", "empty_export", kind_with(export_fault=lambda *_: None), "empty folder"),
+    ("renderer", "same_valid", renderer_with(tokenize=lambda *_, **__: Tokenized([10**6])), "outside the vocabulary"),
+    ("renderer", "plain_reply", renderer_with(parse=lambda _, text, tools: ParsedReply("", text)), "It gave"),
+    ("role", "own_finite", always(ByPlace()), "depend on the order"),
     ("launcher", "per_rank", launcher_that("restarts its worker"), "Its ranks gave"),
     ("launcher", "error", launcher_that("hides errors"), "The call gave None"),
     ("observer", "any_event", always(sorts_the_episodes), "changed an event"),
@@ -442,7 +488,7 @@ def test_every_slot_has_a_suite_every_check_a_broken_provider_and_every_built_in
     unplayed = {("schedule", "replay"), ("schedule", "demonstrations")}
     offered = {(offer.slot, offer.name) for offer in PluginSet().candidates} - unplayed
     # These need a label, a server or a model of their own, and take the suite in test_graders.py.
-    graders = {("reward", "gpqa"), ("reward", "remote_rm"), ("reward", "reward_model")}
+    graders = {("reward", name) for name in ("gpqa", "remote_rm", "reward_model", "by_row")}
     assert offered - graders == {case[:2] for case in BUILT_INS}
 
 

@@ -56,7 +56,7 @@ def git_url(folder):
     """Of the working tree, so that uncommitted work is tested too."""
     run("git", "init", "--quiet", folder)
     git = ["git", f"--git-dir={folder}/.git", f"--work-tree={ROOT}", "-c", "user.name=test", "-c", "user.email=test"]
-    run(*git, "add", "miles_core", "pyproject.toml", "README.md", "LICENSE", ".gitignore", cwd=ROOT)
+    run(*git, "add", "miles_core", "plugins/bundled", "pyproject.toml", "README.md", "LICENSE", ".gitignore", cwd=ROOT)
     run(*git, "commit", "--quiet", "--no-gpg-sign", "--no-verify", "--message=test", cwd=ROOT)
     return f"git+{folder.as_uri()}"
 
@@ -81,7 +81,8 @@ def test_each_plugin_installs_from_the_wheels_alone(dist, generated, tmp_path):
 def test_the_quickstart_runs_outside_the_checkout(empty, dist, tmp_path, origin, steps):
     source = next(dist.glob("miles_core-*.whl")) if origin == "wheel" else git_url(tmp_path / "repository")
     empty.run("pip", "install", "--no-index", "--no-build-isolation", source)
-    assert str(tmp_path) in empty.run("python", "-c", "import miles_core; print(miles_core.__file__)")
+    for package in ("miles_core", "miles_bundled_torch"):
+        assert str(tmp_path) in empty.run("python", "-c", f"import {package}; print({package}.__file__)")
     shortened = ["--num-rollout", 1, "eval_sets.paths=null"] if steps == 1 else []
     empty.run("miles", "train", "quickstart", "--save", "run", *shortened)
     rewards = Run(tmp_path / "run").column("rollout/reward_mean")

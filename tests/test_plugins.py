@@ -316,9 +316,9 @@ def test_state_that_could_be_saved_but_not_loaded_is_refused_at_the_start(train)
 def test_the_doctor_reports_devices_versions_and_backends(miles):
     result = miles("doctor")
     assert result.status == 0, result.out
-    for expected in ("cpu: ", f"torch {torch.__version__}", "launcher local (builtin): ready", "No faults"):
+    for expected in ("cpu: ", f"torch {torch.__version__}", "launcher local (torch): ready", "No faults"):
         assert expected in result.out
-    assert ("engine torch (builtin): ready" in result.out) == torch.cuda.is_available()
+    assert ("engine torch (torch): ready" in result.out) == torch.cuda.is_available()
 
 
 def test_the_doctor_reports_what_plugins_lack(install, miles):

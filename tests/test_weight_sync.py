@@ -60,15 +60,27 @@ def test_an_update_that_claims_success_and_changes_nothing_shows_in_the_gap(trai
     assert gaps[0] < 1e-4 < 0.05 < gaps[1]
 
 
-def test_the_version_is_returned_once_and_only_the_loop_hands_it_on(plan_of):
+def test_the_version_is_returned_by_the_trainer_and_only_a_publish_hands_it_on_once(plan_of):
+    sent = []
+
+    async def noting(weights, engine):
+        sent.append(weights.version)
+        return await engine.load_weights(await weights.send(dict))
+
     async def main():
-        async with Assembly.built(plan_of()) as run:
+        async with Assembly.built(plan_of(None, plugin("transport", noting))) as run:
             await run.start()
             run.controller.version = 7
             async with run.policy.paused():
-                return await run.controller.update_weights(), await run.controller.update_weights(), run.policy.version
+                returned = await run.controller.update_weights(run.parts.one("transport"), run.parts.one("engine"))
+            before = run.policy.version
+            for _ in range(2):
+                await run.policy.hold()
+                await run.publisher.publish()
+            return returned, before, run.policy.version, run.policy.is_held
 
-    assert asyncio.run(main()) == (7, None, 0)
+    assert asyncio.run(main()) == (7, 0, 7, False)
+    assert sent == [7, 7]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +96,7 @@ def test_a_faulty_engine_ends_the_run(train, monkeypatch, fault, problem):
         return Generation([5, 6], [-1.0], "stop")
 
     monkeypatch.setattr(TorchEngine, "generate", generate)
-    with pytest.raises(MilesError, match=f"engine 'torch' of plugin builtin.*{problem}"):
+    with pytest.raises(MilesError, match=f"engine 'torch' of plugin torch.*{problem}"):
         train({"rollout.engine_timeout": 3} if fault == "hangs" else None)
 
 

@@ -45,6 +45,11 @@ class StepBatches:
     total_updates: int
 
 
+def names_in(declared: Collection[str]) -> set[str]:
+    """Take a lone name for what was meant, not for its letters."""
+    return {declared} if isinstance(declared, str) else set(declared)
+
+
 class Role:
     """A role is a model beside the actor, or anything else that gives the loss an input. Inherit it.
 
@@ -56,7 +61,7 @@ class Role:
 
     def plan(self, inputs: frozenset[str]) -> RolePlan | None:
         """Return its needs in a run whose loss reads these inputs, or None if it is idle. It may raise `InputError`."""
-        return None if inputs.isdisjoint(self.provides) else RolePlan()
+        return RolePlan() if inputs & names_in(self.provides) else None
 
     def start(self, trainer: Trainer) -> None:
         """Prepare the trainer, before that is started."""

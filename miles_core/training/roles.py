@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from miles_core.plugins.parts import Part, Parts
 from miles_core.specs.capabilities import WeightsRole
@@ -32,11 +31,6 @@ def provided_inputs(parts: Parts) -> dict[str, Part[Role]]:
                 raise InputError(f"{role.label} provides the input {name!r}, which every sequence has. Rename it.")
             found[name] = role
     return found
-
-
-def names_in(declared: Any) -> set[str]:
-    """Take a lone name for what was meant, not for its letters."""
-    return {declared} if isinstance(declared, str) else set(declared)
 
 
 @dataclass(frozen=True)

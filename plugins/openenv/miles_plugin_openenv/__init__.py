@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from miles_core import Config, InputError, Provider, Slot, ToolCall, hookimpl
+from miles_plugin_openenv import enclosure
 from miles_plugin_openenv.agents import AgentEpisodes, agent_function
 from miles_plugin_openenv.chat import Chat, ChatEnded, Chats, Reply, opening_of
 from miles_plugin_openenv.errors import ActionFailed, CapHit, InvalidAction, SandboxError, Throttled
-from miles_plugin_openenv.sandboxes import bubblewrap, containers, enclosure, url
+from miles_plugin_openenv.sandboxes import bubblewrap, containers, url
 from miles_plugin_openenv.sandboxes.protocol import Sandbox, SandboxProvider
 from miles_plugin_openenv.session import Session, Step
 from miles_plugin_openenv.settings import (

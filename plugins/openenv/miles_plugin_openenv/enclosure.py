@@ -16,7 +16,7 @@ from typing import Self
 
 from miles_plugin_openenv.errors import SandboxError
 
-INSIDE = Path(__file__).parent.parent / "inside"
+INSIDE = Path(__file__).parent / "inside"
 PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 WORK_DISK, JUDGE_DISK = "/work", "/judge"
 _PRLIMIT = "/usr/bin/prlimit"

@@ -12,8 +12,9 @@ import psutil
 from environments import ROOT
 from processes import is_alive
 
-from miles_core import Group, Player, Sampling
+from miles_core import Group, Sampling
 from miles_core.plugins.parts import Part
+from miles_core.rollout.runner import EpisodeRunner
 from miles_core.testing import ScriptedPolicy, build, make_episode, make_prompt
 from miles_core.testing.bench import Bench
 
@@ -49,7 +50,8 @@ def scored(part, *scripts, reward=None, **metadata):
         await part(episode, policy_saying(scripts[episode.index]))
 
     context = Bench(["openenv"], {"reward.type": reward, "openenv_server.url": "http://127.0.0.1"}).context
-    player = Player(policy_saying([]), Part(play_own_script, "openenv", "The episode"), context.rewards, context)
+    episode = Part(play_own_script, "openenv", "The episode")
+    player = EpisodeRunner(policy_saying([]), episode, context.rewards, Sampling(1 << 20), timeout=600)
     group = Group.start(0, make_prompt("Play.", metadata=metadata), len(scripts), Sampling(1 << 20), seed=0)
     asyncio.run(player.play([group]))
     return group.episodes

@@ -13,8 +13,8 @@ import traceback
 
 import pytest
 from loguru import logger
-from miles_plugin_openenv import Sandbox, SandboxError, Throttled
-from miles_plugin_openenv.sandboxes import bubblewrap, enclosure
+from miles_plugin_openenv import Sandbox, SandboxError, Throttled, enclosure
+from miles_plugin_openenv.sandboxes import bubblewrap
 from miles_plugin_openenv.sandboxes.pool import Pool
 from miles_plugin_openenv.settings import SandboxSettings
 from playing import HERE, descendants, episodes, new_episode, play, policy_saying, side_by_side, transcript, write_task
@@ -202,7 +202,7 @@ def test_without_a_working_bubblewrap_nothing_runs(tmp_path, monkeypatch, bwrap)
 AS_A_USER = """
 import asyncio, os, sys, asyncio.unix_events, encodings.ascii
 from pathlib import Path
-from miles_plugin_openenv.sandboxes import enclosure
+from miles_plugin_openenv import enclosure
 if os.getuid() == 0:
     # Root's own Python and checkout may be closed to others.
     sys.base_prefix, sys._base_executable, enclosure.INSIDE = "/usr", "/usr/bin/python3", Path(sys.argv[1])

@@ -55,7 +55,7 @@ def _group(rows: Iterable[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
                 episode |= _verdict(row)
                 if tokenizer is None:
                     episode["response"] = shortened(str(row["response"]), _CHARACTERS_PER_TOKEN * LIMITS["tokens"])
-            episode["tokens"] += len(row["response_ids"])
+            episode["tokens"] += len(row["loss_mask"])
             if len(episode["segments"]) == _MOST_SEGMENTS:
                 episode["segmentsLeftOut"] += 1
                 continue

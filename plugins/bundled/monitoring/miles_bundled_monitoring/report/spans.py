@@ -40,8 +40,11 @@ def prompt_text(token_ids: list[int], tokenizer: Any) -> str | None:
 def response_spans(sample: dict[str, Any], tokenizer: Any, most_tokens: int) -> list[dict[str, Any]]:
     """The middle of a long response becomes one span that is marked `leftOut`."""
     token_ids = sample["prompt_ids"][-_CONTEXT_TOKENS:] + sample["response_ids"]
-    length, kept = len(sample["response_ids"]), most_tokens // 2
-    if not length == len(sample["loss_mask"]) == len(sample["versions"]):
+    length, kept = len(sample["loss_mask"]), most_tokens // 2
+    if not token_ids:
+        # Its positions are not tokens.
+        token_ids, tokenizer = [0] * length, None
+    if length != len(sample["versions"]) or (sample["prompt_ids"] and length != len(sample["response_ids"])):
         raise ValueError("its response_ids, loss_mask and versions differ in length")
     marks = (
         None if length > most_tokens and kept <= place < length - kept else (bool(trained), int(version))

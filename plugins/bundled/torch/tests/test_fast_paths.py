@@ -4,10 +4,10 @@ import random
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
+from environments import ROOT
 from gradients import BARE_GRADIENT, assert_same_steps, awkward_groups, trained
 from miles_bundled_torch import recorded_decoder
 from miles_bundled_torch.arithmetic import Work
@@ -214,7 +214,7 @@ def test_a_steps_time_is_accounted_for(train):
 
 @pytest.mark.acceptance
 def test_the_gpu_benchmark_can_be_rehearsed():
-    script = Path(__file__).parent.parent / "benchmarks/gpu.py"
+    script = ROOT / "benchmarks/gpu.py"
     output = subprocess.run([sys.executable, script, "--rehearse"], check=True, capture_output=True, text=True).stdout
     assert "times the speed of TRL" in output
     assert "true_on_policy takes" in output

@@ -1,17 +1,16 @@
 """A dataset by its name, through the real `datasets` library, from a stand-in for the Hub on loopback."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from hub import COMMIT, Hub
 
-COMMIT = "a" * 40
 FILES = {
     "README.md": b"---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n",
     "main/train.jsonl": b'{"question": "1 + 1?", "answer": "#### 2"}\n{"question": "1 + 2?", "answer": "#### 3"}\n',
@@ -27,7 +26,7 @@ for name in sys.argv[1:]:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
+class Datasets(Hub):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         api, files = path.removeprefix("/api/datasets/owner/sums"), path.removeprefix("/datasets/owner/sums/resolve/")
@@ -45,23 +44,10 @@ class Hub(BaseHTTPRequestHandler):
         name = files.partition("/")[2]
         return self.reply(200, FILES[name]) if name in FILES else self.reply(404, b"", "EntryNotFound")
 
-    do_HEAD = do_GET
-
-    def reply(self, status, body, error=""):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | {"X-Error-Code": error}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
-
 
 @pytest.mark.integration
 def test_a_dataset_is_read_by_its_name(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Datasets) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}

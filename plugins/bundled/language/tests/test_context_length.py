@@ -5,7 +5,8 @@ import transformers
 from runs import write_rows
 from tiny_models import make_model
 
-from miles_core import InputError, ModelInfo
+from miles_core import InputError
+from miles_core.driver.context import Context
 from miles_core.testing.tiny import load_plain, make_tokenizer, plain_logprobs
 
 ORIGINAL = "original_max_position_embeddings"
@@ -49,7 +50,7 @@ def test_the_context_of_a_config(plan_of, tmp_path, model_type, fields, length):
     shape = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 4}
     transformers.AutoConfig.for_model(model_type, **shape, **fields).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
-    assert ModelInfo(plan_of({"model.path": tmp_path}).config).context_length == length
+    assert Context(plan_of({"model.path": tmp_path})).model.context_length == length
 
 
 @pytest.mark.parametrize(

@@ -451,3 +451,8 @@ def test_gsm8k_agrees_with_the_published_labels(scored):
     ]
     assert len(rows) == 2400
     assert scored(rows, "--rm-type", "gsm8k") == [row["is_correct"] for row in rows]
+
+
+def test_the_choice_by_row_keeps_the_contract():
+    prompt = testing.make_prompt(metadata={"rm_type": "gsm8k"})
+    keeps_the_contract({"reward.type": None}, name="by_row", prompt=prompt)

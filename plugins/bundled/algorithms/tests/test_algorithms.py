@@ -10,7 +10,7 @@ from runs import plugin
 from miles_core import InputError, PluginError
 from miles_core.driver.context import Context
 from miles_core.testing import make_sequence
-from miles_core.training.loss import ReducedObjective, StepLoss, value_loss
+from miles_core.training.loss import ReducedObjective, StepLoss
 from miles_core.training.updates import split_into_updates
 
 PLAIN = {"whiten.enabled": False}
@@ -93,16 +93,6 @@ def test_gae_is_the_weighted_mean_of_the_n_step_advantages(prepare):
             expected.append(bootstrapped + (lambd * gamma) ** (left - 1) * reward - values[t])
         changes = {"loss.advantage": "ppo", "discount.gamma": gamma, "discount.lambd": lambd}
         assert prepare([make_sequence([-1.0] * length, values=values, reward=reward)], changes) == [expected]
-
-
-def test_the_value_loss_is_the_larger_of_the_two():
-    new = torch.tensor([0.1, 0.9, -0.5, 1.5, math.pi], requires_grad=True)
-    sequence = make_sequence([-1.0] * 5, mask=[1, 1, 1, 1, 0], values=0)
-    loss, metrics = value_loss(0.2, sequence.replace(new_values=new, returns=torch.ones(5), share=0.25))
-    loss.backward()
-    assert loss.item() == pytest.approx((0.81 + 0.64 + 2.25 + 0.64) / 4)
-    assert new.grad.tolist() == pytest.approx([-1.8 / 4, 0, -3 / 4, 0, 0])
-    assert metrics["clipfrac"] == 0.5
 
 
 def test_the_overlong_penalty_counts_an_episodes_sampled_tokens(prepare):

@@ -12,7 +12,7 @@ from tiny_models import FAST, SLOW, make_model
 
 from miles_core import GenerationRequest, Group, MilesError, Prompt, Sampling
 from miles_core.driver.context import Context
-from miles_core.specs.rollout import Policy
+from miles_core.rollout.policy import PolicyHandle
 from miles_core.testing.bench import STOP_TOKENS
 from miles_core.testing.tiny import load_plain, plain_distributions, plain_logprobs
 
@@ -29,7 +29,7 @@ def with_engine(plan_of):
             part = context.parts.one("engine")
             await part.value.start()
             try:
-                return await use(part.value, Policy(part, context.model, 60))
+                return await use(part.value, PolicyHandle(part, context))
             finally:
                 await context.parts.close()
 

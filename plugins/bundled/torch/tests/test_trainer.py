@@ -14,8 +14,9 @@ from tiny_models import FAST, SLOW, make_model
 
 from miles_core import Group, InputError, MilesError, Rank
 from miles_core.driver.assembly import Assembly
+from miles_core.driver.context import Context
+from miles_core.testing import make_sequence
 from miles_core.testing.tiny import load_plain, plain_distributions, plain_logprobs
-from miles_core.training.worker import Worker
 from miles_core.types.sequences import sequences_of
 
 
@@ -64,8 +65,8 @@ def one_step(plan_of, tmp_path):
 @pytest.fixture
 def trainer_of(plan_of):
     def start(changes=None):
-        worker = Worker(plan_of(changes), None, Rank())
-        worker.forward("start", frozenset())
+        worker = Context(plan_of(changes)).new_worker(Rank())
+        worker.start(frozenset())
         return worker._trainer.value
 
     return start
@@ -237,3 +238,9 @@ def test_a_reference_with_another_vocabulary_is_refused(one_step, tmp_path):
     reference = make_model(tmp_path / "reference", vocab_size=100)
     with pytest.raises(InputError, match="another tokenizer or vocabulary"):
         one_step(awkward_groups(), ALL_TERMS | {"ref.load": reference})
+
+
+def test_an_input_that_no_model_gives_is_an_error(trainer_of):
+    for name in ("ref_logprobs", "teacher_logprobs", "values", "nobodys"):
+        with pytest.raises(InputError, match=f"no model that gives the input '{name}'"):
+            trainer_of().score([make_sequence([-1.0])], name)

@@ -1,16 +1,20 @@
 """The critic, the reference, the teacher and the average."""
 
 import json
+import math
 
 import pytest
 import torch
 from gradients import BARE_GRADIENT, ROLES, awkward_groups, make_adapter, trained, weights_in
+from miles_bundled_roles.critic import value_loss
+from miles_bundled_roles.ema import decay_after
 from runs import first_logprob_as_reward, plugin
 from tiny_models import make_model
 
 import miles_core
 from miles_core import InputError
 from miles_core.config.models import EmaSettings
+from miles_core.testing import make_sequence
 from miles_core.testing.tiny import load_plain, plain_logprobs
 from miles_core.types.sequences import sequences_of
 
@@ -34,7 +38,7 @@ class Recording:
 
 def test_the_decay_is_flat_then_rises_from_zero():
     settings = EmaSettings(decay_init=0.9, decay_flat_steps=2, decay_ramp=0.2, decay_max=0.5)
-    assert [settings.decay(step) for step in range(1, 7)] == pytest.approx([0.9, 0.9, 0.2, 0.4, 0.5, 0.5])
+    assert [decay_after(step, settings) for step in range(1, 7)] == pytest.approx([0.9, 0.9, 0.2, 0.4, 0.5, 0.5])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -201,3 +205,13 @@ def test_a_checkpoint_without_them_starts_the_average_and_the_critic_anew(train,
 def test_what_makes_no_sense_is_refused_before_a_model_loads(miles, flags, message):
     result = miles("train", "quickstart", *flags.split(), "--dry-run")
     assert (result.status, message in result.err) == (2, True), result.err
+
+
+def test_the_value_loss_is_the_larger_of_the_two():
+    new = torch.tensor([0.1, 0.9, -0.5, 1.5, math.pi], requires_grad=True)
+    sequence = make_sequence([-1.0] * 5, mask=[1, 1, 1, 1, 0], values=0)
+    loss, metrics = value_loss(0.2, sequence.replace(new_values=new, returns=torch.ones(5), share=0.25))
+    loss.backward()
+    assert loss.item() == pytest.approx((0.81 + 0.64 + 2.25 + 0.64) / 4)
+    assert new.grad.tolist() == pytest.approx([-1.8 / 4, 0, -3 / 4, 0, 0])
+    assert metrics["clipfrac"] == 0.5

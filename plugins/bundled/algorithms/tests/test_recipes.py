@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from environments import ROOT
 from runs import Run, as_words
 
-ROOT = Path(__file__).parent.parent
 TABLE = (ROOT / "docs/algorithms.md").read_text().split("| To run |")[1].split("\n\n")[0]
 RECIPES = {name: flags.replace(" N", " 4").split() for name, flags in re.findall(r"\| (.+) \| `(--.*)` \|", TABLE)}
 
