@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import miles_core
-from miles_core import testing
+from miles_core import capabilities, testing
 from miles_core.config.reference import reference_page
 from miles_core.config.request import Given
 from miles_core.plugins.discovery import HOOKS, PluginSet
@@ -20,22 +20,43 @@ _PROTOCOLS = {
     "trainer": ["Trainer", "SequenceLoss"],
     "numerics": ["Numerics", "Gap"],
     "launcher": ["Launcher", "WorkerHandle", "Rank"],
+    "model": ["ModelKind", "ModelSource"],
+    "renderer": ["Renderer", "Tokenized", "ParsedReply", "ToolCall"],
+    "role": ["Role", "RolePlan", "StepBatches"],
 }
 _SUITES = {suite.slot: suite for name in testing.__all__ if hasattr(suite := getattr(testing, name), "slot")}
+_UNSHOWN = ("#", "@runtime_checkable")
 _HOOKS_HEAD = """\
 # Hooks
 
 Written by `make docs` from the specifications in the code. A hook is a plain function with the decorator `@hookimpl`,
 and runs once per process. [Plugins](plugins.md) says how providers are chosen, [Testing](testing.md) how to run a
-contract, and the [API](api.md) lists the types.
+contract, and the [API](api.md) lists the types and the optional [capabilities](api.md#capabilities).
 """
 _API_HEAD = """\
 # API
 
 Written by `make docs` from the code. Plugins import from `miles_core` and `miles_core.testing`, and from nowhere else.
 What is shown here is kept in later releases; other members are the core's own.
-What providers build is under [Hooks](hooks.md).
+What providers build is under [Hooks](hooks.md). The names that most plugins need come first.
 """
+# Each public name is in one of these, or in hooks.md under its slot.
+_BY_READER = {
+    "Every plugin": "Provider setting InputError MilesError PluginError RunContext Config",
+    "Rewards and filters": "Episode Prompt Group Refusal NoVerdict is_outage",
+    "Losses": "TrainingSequence TokenLoss",
+    "Episodes and schedules": "Policy Turn Segment Sampling ModelInfo Rollouts describe_rewards derive_seed",
+    "Evaluators and observers": "EvalPoint EvalResult EvalSkip Player Event RunStarted PhaseStarted GroupsCollected "
+    "StepFinished EvalFinished",
+    "Running from Python": "train evaluate RunResult",
+    "Commands, slots and users' functions": "Command Slot load_function awaited in_own_thread",
+    "Attachments and records": "Attachment Blobs Record prefix_key Placeholder",
+    "Backends": "GenerationRequest Generation Update Tally balanced learning_rate Weights WorkerLost loading_model "
+    "position_limit",
+}
+_CAPABILITIES = [
+    own for own in vars(capabilities).values() if inspect.isclass(own) and own.__module__ == capabilities.__name__
+]
 
 
 def _protocols(slot: str) -> list[str]:
@@ -56,7 +77,7 @@ def _outline_lines(node: Any, lines: list[str]) -> list[str]:
         or node.body[0].lineno == node.lineno
     ):
         return [""] * hasattr(node, "body") + lines[first - 1 : node.end_lineno]
-    head = [line for line in lines[first - 1 : node.body[0].lineno - 1] if not line.lstrip().startswith("#")]
+    head = [line for line in lines[first - 1 : node.body[0].lineno - 1] if not line.lstrip().startswith(_UNSHOWN)]
     if isinstance(node, ast.ClassDef):
         return head + [line for member in _shown_members(node) for line in _outline_lines(member, lines)]
     head = [""] * bool(node.col_offset) + head
@@ -70,7 +91,9 @@ def _shown_members(node: ast.ClassDef) -> list[ast.stmt]:
     for member in node.body:
         if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
             private = member.name.startswith("_") and member.name not in ("__init__", "__call__")
-            built_by_the_core = member.name == "__init__" and not node.name.startswith(("Scripted", "Tally"))
+            built_by_the_core = member.name == "__init__" and not node.name.startswith(
+                ("Scripted", "Tally", "ModelKind")
+            )
             if not private and not built_by_the_core and not (ast.get_docstring(member) or "").startswith("For the "):
                 members.append(member)
         elif isinstance(member, ast.AnnAssign | ast.Expr):
@@ -96,7 +119,7 @@ def hooks_page() -> str:
                 suite = _SUITES[name]
                 checks = [(test, getattr(suite, test).__doc__) for test in dir(suite) if test.startswith("test_")]
                 parts += [
-                    f"### Slot `{name}`\n\nChosen by `{slot.key}`. Built in: {built_in}.\n",
+                    f"### Slot `{name}`\n\nChosen by `{slot.key}`. Bundled: {built_in}.\n",
                     _code([getattr(miles_core, protocol) for protocol in _protocols(name)]),
                     f"`{suite.__name__}` checks:\n",
                     "".join(f"- *{test[5:].replace('_', ' ').capitalize()}.* {text}\n" for test, text in checks),
@@ -105,12 +128,20 @@ def hooks_page() -> str:
 
 
 def api_page() -> str:
-    parts = [_API_HEAD]
     elsewhere = {name for slot in SLOTS for name in (*_protocols(slot), _SUITES[slot].__name__)}
-    for module in (miles_core, testing):
-        members = [getattr(module, name) for name in module.__all__ if name not in elsewhere]
-        parts.append(f"## `{module.__name__}`\n")
-        for member in (member for member in members if inspect.isclass(member) or inspect.isfunction(member)):
+    sections = {title: [getattr(miles_core, name) for name in names.split()] for title, names in _BY_READER.items()}
+    placed = {*elsewhere, *" ".join(_BY_READER.values()).split(), "__version__", "capabilities", "hookimpl"}
+    if unplaced := set(miles_core.__all__) - placed:
+        raise ValueError(f"Add {unplaced.pop()} to _BY_READER.")
+    backends = sections.pop("Backends")
+    sections["`miles_core.testing`"] = [getattr(testing, name) for name in testing.__all__ if name not in elsewhere]
+    sections |= {"Backends": backends, "Capabilities": [capabilities.implements, *_CAPABILITIES]}
+    parts = [_API_HEAD]
+    for title, members in sections.items():
+        parts.append(f"## {title}\n")
+        if title == "Capabilities":
+            parts.append(f"These are in `from miles_core import capabilities`.\n{inspect.getdoc(capabilities)}\n")
+        for member in members:
             parts += [f"### `{member.__name__}`\n", _code([member])]
     return "\n".join(parts)
 

@@ -11,7 +11,7 @@ from miles_core.config.request import Given
 from miles_core.config.upstream import ALWAYS_ON, PLUGIN_ALIASES, advice_for
 from miles_core.plugins.discovery import PluginSet
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/**/README.md"))]
 PAGES = [page for page in PAGES if page.name != "tutorial.md"]
 # Of other programs, or stand-ins for any flag.
 FOREIGN = {"--no-index", "--hook", "--flag", "--rehearse", "--enable-deterministic-inference"}

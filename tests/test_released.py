@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from released.surface import pinned, surface
+from environments import ROOT
+from released.surface import PINNED, breaks, surface
 from runs import Run
 
 from miles_core.storage.checkpoints import FORMAT_VERSION
@@ -13,10 +14,24 @@ from miles_core.storage.checkpoints import FORMAT_VERSION
 RELEASED = Path(__file__).with_name("released")
 
 
-def test_nothing_public_is_lost_or_added_by_accident():
-    current = surface()
-    assert sorted(pinned() - current) == [], "Programs and configs may rely on these."
-    assert sorted(current - pinned()) == [], "If these are to be promises, run tests/released/surface.py."
+def test_what_the_last_release_documented_is_still_there():
+    then, now = json.loads(PINNED.read_text()), surface(ROOT / "docs")
+    assert [name for name in then if name not in now or breaks(then[name], now[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("now", "is_broken"),
+    [
+        ("a b= *c=", False),
+        ("a= b= d= *c= *e=", False),
+        ("b= a *c=", True),
+        ("a b *c=", True),
+        ("a b=", True),
+        ("a b= *c= *e", True),
+    ],
+)
+def test_a_parameter_may_be_added_only_where_old_calls_do_not_notice(now, is_broken):
+    assert breaks(["a", "b=", "*c="], now.split()) == is_broken
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

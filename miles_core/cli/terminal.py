@@ -13,7 +13,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelt out, so that a terminal shows them instead of obeying them."""
+    """Return the text with its control characters spelt out, so that a terminal shows them instead of obeying them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

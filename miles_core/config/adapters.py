@@ -39,7 +39,7 @@ def is_hub_name(path: str) -> bool:
 
 
 def with_adapters_resolved(values: Mapping[str, Any], request: Request) -> dict[str, Any]:
-    """The values, with each adapter that stands for a model replaced. It asks no hub: see `fetch_adapters`."""
+    """Return the values, with each adapter that stands for a model replaced. It asks no hub: see `fetch_adapters`."""
     values = dict(values)
     given = {key for key in values if key in request.values and request.values[key] is not request.saved.get(key)}
     if "model.path" in given and "run.load" not in values and _is_saved_adapter(values, given):
@@ -114,7 +114,7 @@ def _refuse_misread(values: Mapping[str, Any], given: set[str]) -> None:
 
 
 def _file_at_hand(path: str, name: str) -> Path | None:
-    """In a folder, or in the hub's cache."""
+    """Return the file if it is in the folder, or in the hub's cache."""
     if not is_hub_name(path):
         return Path(path, name) if Path(path, name).is_file() else None
     from huggingface_hub import try_to_load_from_cache
@@ -157,7 +157,7 @@ def _base_of(adapter: _Adapter) -> str:
 
 
 def _is_merged(adapter: _Adapter) -> bool | None:
-    """Into the weights beside it, judged by one layer of the base model. None if that is absent, or shows neither."""
+    """Say whether it is merged into the weights beside it, going by one layer. None means that this cannot be told."""
     if adapter.base and Path(adapter.base).is_dir() and Path(adapter.base).samefile(adapter.path):
         return False
     import torch

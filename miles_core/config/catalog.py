@@ -17,7 +17,7 @@ class Section:
     owner: str
     settings: list[Setting]
     plugin: str | None
-    """What to load for it, if anything."""
+    """This plugin must be loaded for it, if any."""
 
 
 class Catalog:
@@ -32,7 +32,7 @@ class Catalog:
         return iter(self.by_key.values())
 
     def open_to(self, flag: str) -> Setting | None:
-        """The setting that takes a flag which none declares."""
+        """Return the setting that takes a flag which none declares."""
         takers = [setting for setting in self if setting.is_open and flag.startswith(setting.flag[:-1])]
         return max(takers, key=lambda setting: len(setting.flag), default=None)
 

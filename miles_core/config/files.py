@@ -29,7 +29,7 @@ def recipe_names() -> list[str]:
 
 
 def find_config(name: str) -> Path:
-    """The file that a path or the name of a recipe stands for."""
+    """Return the file that a path or the name of a recipe stands for."""
     path = Path(name).expanduser()
     if path.is_file():
         return path.absolute()

@@ -30,7 +30,7 @@ class CommandLine:
     # Each flag or key, in order, with the words that follow it.
     options: list[tuple[str, list[str]]] = field(default_factory=list)
     last_plugin_at: int | None = None
-    """How many of those came before the last --plugin."""
+    """This many of those came before the last --plugin."""
 
     @classmethod
     def split(cls, words: list[str]) -> "CommandLine":
@@ -63,7 +63,7 @@ class CommandLine:
         return line
 
     def values(self, catalog: Catalog) -> dict[str, Given]:
-        """The given values by key, not yet converted, in the order in which each was last given."""
+        """Return the given values by key, not yet converted, in the order in which each was last given."""
         values: dict[str, Given] = {}
         names: dict[str, str] = {}
         for place, (name, words) in enumerate(self.options):
@@ -80,7 +80,7 @@ class CommandLine:
 
 
 def _repeated(name: str, setting: Setting | None, earlier: Any, later: Any) -> Any:
-    """The value of a flag or a key that is given again. Only a declared flag comes with its setting."""
+    """Return the value of a flag or a key that is given again. Only a declared flag comes with its setting."""
     # A list of numbers with a default, such as a range, is one value.
     if setting and setting.container is tuple and not (setting.default and setting.scalar is not str):
         return earlier + later

@@ -22,7 +22,7 @@ _STAND_IN = re.compile("\ue000([0-9]+)\ue001")
 
 
 def resolve_interpolations(config: Container, origin: str) -> Any:
-    """The config in plain containers. A value that the environment went into comes as a `FromEnvironment`."""
+    """Return the config in plain containers. A value that the environment went into comes as a `FromEnvironment`."""
     content = OmegaConf.to_container(config, resolve=False)
     values = _Resolution(content, origin).values()
     reads: list[str] = []
@@ -64,7 +64,7 @@ def _marked(value: Any, masked: Any, reads: list[str]) -> Any:
 
 
 def _pieces(tree: Any) -> list[Any]:
-    """The interpolations of a parsed text, and the literal texts between them."""
+    """Return the interpolations of a parsed text, and the literal texts between them."""
     return list(tree.getChild(0).getChildren())
 
 
@@ -141,7 +141,7 @@ class _Resolution:
             self._read.add(f"{self._origin}: resolving ${{...}}", interpolated_characters=len(spelling))
 
     def values(self, or_else: str | None = None) -> Any:
-        """Plain containers. With `or_else`, that text replaces each value that cannot be resolved."""
+        """Return plain containers. With `or_else`, that text replaces each value that cannot be resolved."""
         place = f"{self._origin}: resolving ${{...}}"
         # By id, with the container itself so that the id stays its own.
         done: dict[int, tuple[Container, Any]] = {}

@@ -16,13 +16,13 @@ MAX_CHAIN = 16
 
 @dataclass
 class Size:
-    """A running total, which refuses what takes it past a limit."""
+    """This is a running total, which refuses what takes it past a limit."""
 
     nodes: int = 0
     characters: int = 0
     interpolations: int = 0
     interpolated_characters: int = 0
-    """Of the texts that hold an interpolation, which are slow to parse."""
+    """It counts the texts that hold an interpolation, which are slow to parse."""
 
     def add(self, place: str, **amounts: int) -> None:
         for name, amount in amounts.items():

@@ -22,7 +22,7 @@ class ReferenceSettings:
 
     mode: str | None = setting(
         None,
-        "ref is --ref-load, lora_base the actor without its adapter, and ema its average. "
+        "ref is --ref-load, lora_base the actor without its adapter, and ema its EMA. "
         "Unset: --ref-load, or else --hf-checkpoint.",
         choices=("none", "ref", "lora_base", "ema"),
     )
@@ -92,7 +92,7 @@ class LoraSettings:
 
 @dataclass(frozen=True)
 class EmaSettings:
-    """A moving average of the trained weights: after each step, decay * average + (1 - decay) * actor."""
+    """An exponential moving average of the trained weights: after each step, decay * EMA + (1 - decay) * actor."""
 
     enabled: bool = setting(False, "Keep it.", flag="--use-ema")
     rollout_weights: str = setting(

@@ -17,14 +17,14 @@ class Given:
     value: Any
     file: Path | None = None
     is_default: bool = False
-    """From a recipe, not from the user, so it gives way in silence to what replaces it."""
+    """It comes from a recipe, not from the user, so it gives way in silence to what replaces it."""
     is_flag: bool = False
     follows_plugins: bool = False
     """It stands behind the last --plugin of a command line."""
 
     @property
     def folders(self) -> list[Path]:
-        """Where to look for a relative path, in order."""
+        """A relative path is looked for in these, in order."""
         return [self.file.parent, Path.cwd()] if self.file else [Path.cwd()]
 
 
@@ -34,7 +34,7 @@ class Request:
     plugins: list[Given] = field(default_factory=list)
     plugin_versions: dict[str, Any] = field(default_factory=dict)
     saved: dict[str, Given] = field(default_factory=dict)
-    """The values of a config that a run wrote, before any were replaced."""
+    """It holds the values of a config that a run wrote, before any were replaced."""
 
     def add_file(self, name: str) -> None:
         path = find_config(name)

@@ -16,15 +16,15 @@ _VARIABLE = re.compile(r"oc\.env\s*:\s*['\"]?(\w+)")
 
 @dataclass(frozen=True)
 class FromEnvironment:
-    """A value of a config file that `${oc.env:...}` went into."""
+    """It is a value of a config file that `${oc.env:...}` went into."""
 
     value: Any
     parts: tuple[str, ...]
-    """Literal texts, with an interpolation between each two."""
+    """It holds literal texts, with an interpolation between each two."""
 
     @property
     def spelling(self) -> str:
-        """The text that resolves to the value, as long as the environment is the same."""
+        """This is the text that resolves to the value, as long as the environment is the same."""
         *parts, last = self.parts
         parts[::2] = [_escaped_text(f"{text}${{")[:-3] for text in parts[::2]]
         return "".join(parts) + _escaped_text(last)
@@ -38,7 +38,7 @@ class FromEnvironment:
 
 
 def plain(value: Any) -> Any:
-    """The value that the run uses."""
+    """Return the value that the run uses."""
     if isinstance(value, FromEnvironment):
         return value.value
     if isinstance(value, Mapping):
@@ -128,13 +128,13 @@ def _without_literal_secrets(found: FromEnvironment) -> FromEnvironment:
 
 
 def was_hidden(value: Any) -> bool:
-    """Whether a saved value lacks a credential that the run needs."""
+    """Say whether a saved value lacks a credential that the run needs."""
     texts = [leaf for _, leaf in _leaves("", value) if isinstance(leaf, str)]
     return any(text == HIDDEN or any(HIDDEN in url[0] for url in URL.finditer(text)) for text in texts)
 
 
 def escaped(value: Any) -> Any:
-    """Plain containers that OmegaConf reads back as the value: only the environment's texts are interpolations."""
+    """Return plain containers that OmegaConf reads back as the value, with only the environment interpolated."""
     if isinstance(value, FromEnvironment):
         return value.spelling
     if isinstance(value, Mapping):
@@ -145,7 +145,7 @@ def escaped(value: Any) -> Any:
 
 
 def unresolved(value: Any) -> Any:
-    """The value for JSON, in which a text needs no escapes."""
+    """Return the value for JSON, in which a text needs no escapes."""
     if isinstance(value, Mapping):
         return {key: unresolved(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -48,7 +48,7 @@ def setting(
     fixed: bool = False,
     sticky: bool = False,
 ) -> T:
-    """A field of a frozen settings dataclass.
+    """Declare a field of a frozen settings dataclass.
 
     The type is bool, int, float, str, `tuple[X, ...]` or `Mapping[str, X]` of those, optionally with `| None`.
 
@@ -121,7 +121,7 @@ class Setting:
         return self._convert_scalar(value)
 
     def entries(self, words: Any) -> Mapping[str, Any]:
-        """A map's entries, not yet converted, from a mapping, a JSON object or pairs of words."""
+        """Return a map's entries, not yet converted, from a mapping, a JSON object or pairs of words."""
         if isinstance(words, Mapping):
             return words
         if isinstance(words, list | tuple) and len(words) == 1 and str(words[0]).startswith("{"):
@@ -157,7 +157,7 @@ class Setting:
 
 
 def _as_scalar(value: Any, scalar: type) -> Any:
-    """The value as that type, or None if that would change its meaning."""
+    """Return the value as that type, or None if that would change its meaning."""
     if scalar is object:
         return value
     if scalar is bool:

@@ -20,7 +20,7 @@ _sent: ContextVar[Mapping[str, tuple[str, bytes]]] = ContextVar("sent_files")
 
 
 def folder_holding(dotted_path: object, folders: Iterable[Path]) -> Path | None:
-    """The first folder that holds the path's top module or package."""
+    """Return the first folder that holds the path's top module or package."""
     if not isinstance(dotted_path, str) or dotted_path.endswith(".py"):
         return None
     top = dotted_path.replace(":", ".").partition(".")[0]
@@ -115,7 +115,7 @@ def _import_if_present(name: str, problem: str) -> ModuleType | None:
 
 
 def import_failure(error: BaseException) -> str:
-    """What an import raised, and what to do about it."""
+    """Say what an import raised, and what to do about it."""
     missing = (error.name or "") if isinstance(error, ImportError) else ""
     if missing.partition(".")[0] == "miles":
         remedy = "That is upstream Miles, which Miles Core does not include: remove the import."
@@ -129,7 +129,7 @@ def import_failure(error: BaseException) -> str:
 
 
 def where_raised(error: BaseException) -> str:
-    """The innermost line of a traceback, for a message that stands without one."""
+    """Return the innermost line of a traceback, for a message that stands without one."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")]
     if not frames or isinstance(error, SyntaxError):
         return ""

@@ -23,7 +23,7 @@ from miles_core.types.errors import InputError, blame, suggestion
 
 
 def resolve(request: Request, plugins: PluginSet, slots: Collection[str], also_read: Collection[str] = ()) -> Config:
-    """The config of a command that fills those slots, and reads the sections `also_read` itself."""
+    """Return the config of a command that fills those slots, and reads the sections `also_read` itself."""
     catalog = plugins.catalog
     size = Size()
     for key, given in request.values.items():
@@ -82,7 +82,7 @@ def resolve(request: Request, plugins: PluginSet, slots: Collection[str], also_r
 
 
 def _overrides_reward_type(rival: Candidate, request: Request, plugins: PluginSet, stored: Mapping[str, Any]) -> bool:
-    """Whether another reward was asked for after the key `reward.type`, and so replaces it as a later word does."""
+    """Say whether another reward was asked for after the key `reward.type`, and so replaces it as a later word does."""
     if stored.get("reward.type", "") is None and not stored.get("reward.terms") and not request.saved:
         return True  # The command that started this run is repeated, and the rival is what the run has trained on.
     named, keys = request.values["reward.type"], list(request.values)
@@ -154,7 +154,7 @@ def _locate(setting: Setting, value: Any, given: Given) -> Any:
 
 
 def environment_reads(request: Request, values: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
-    """Those of the run's values that the environment went into, with a `FromEnvironment` in each such place."""
+    """Return those of the run's values that the environment went into, with a `FromEnvironment` in each such place."""
     given = _with_entries_gathered(request, catalog).values
     found = {key: marked(catalog.by_key[key], given[key].value, values[key]) for key in given.keys() & values.keys()}
     return {key: value for key, value in found.items() if value != values[key]}
@@ -180,7 +180,7 @@ def _refuse_if_unread(setting: Setting, config: Config, plugins: PluginSet) -> N
 
 
 def values_of(config: Config, catalog: Catalog) -> dict[str, Any]:
-    """The value of every setting that this run reads, by key."""
+    """Return the value of every setting that this run reads, by key."""
     return {
         setting.key: getattr(config.sections[setting.section], setting.name)
         for setting in catalog

@@ -15,12 +15,15 @@ from miles_core.types.errors import InputError
 
 
 def saved_settings(request: Request, catalog: Catalog) -> dict[str, Any]:
-    """The settings of the config file, if a run wrote it."""
+    """Return the settings of the config file, if a run wrote it."""
     return _converted({key: plain(given.value) for key, given in request.saved.items()}, catalog)
 
 
 def checkpoint_settings(run_folder: str | None, catalog: Catalog) -> dict[str, Any]:
-    """The settings of the newest checkpoint. If it is damaged there are none, and loading it says what is wrong."""
+    """Return the settings of the newest checkpoint.
+
+    If it is damaged there are none, and loading it says what is wrong.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         if run_folder is not None:
             folders = [path for path in Path(run_folder).glob("checkpoints/step-*") if path.name[5:].isdecimal()]
@@ -39,7 +42,7 @@ def kept_defaults(stored: Mapping[str, Any], plugins: PluginSet, defaults: Mappi
 def outdated_defaults(
     request: Request, saved: Mapping[str, Any], plugins: PluginSet, defaults: Mapping[str, Any]
 ) -> list[str]:
-    """The defaults that a saved config spells out, and that what was changed since would set otherwise."""
+    """Return the defaults that a saved config spells out, and that what was changed since would set otherwise."""
     settings = plugins.catalog.by_key
     then = plugins.defaults(FrozenDict({k: v for k, v in saved.items() if v is not None}), request.plugin_versions)
     return [

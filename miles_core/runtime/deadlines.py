@@ -30,7 +30,7 @@ async def deadline(seconds: float, waiting_for: str, flag: str) -> AsyncIterator
 
 
 class QueueDeadline:
-    """A deadline for calls that may wait in line. A call's clock starts again when an earlier call is answered.
+    """This is a deadline for calls that may wait in line. A call's clock starts again when an earlier call is answered.
 
     So time in a queue that moves does not count, yet a stuck call ends however many later ones pass it.
     """
@@ -68,7 +68,7 @@ class QueueDeadline:
 
 
 async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first error also ends the others."""
+    """Do as `asyncio.gather` does, but let the first error end the others."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         return await asyncio.gather(*tasks)

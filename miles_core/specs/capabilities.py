@@ -1,4 +1,4 @@
-"""What a provider's object may have besides its slot's protocol. Having the members is enough to be used as one.
+"""A capability is what a provider's object may have besides its slot's protocol. Having the members is enough.
 
 Inherit a capability, as in `class MyEngine(capabilities.OffloadingEngine)`, to have mypy check it.
 """

@@ -42,7 +42,7 @@ class Checkpoint:
 
     @property
     def remedy(self) -> str:
-        """What to do if it cannot be used."""
+        """It says what to do if the checkpoint cannot be used."""
         return _remedy(self.folder)
 
     @classmethod
@@ -98,13 +98,13 @@ def _check_files(folder: Path, state: dict[str, Any]) -> None:
 
 
 def sealed(state: dict[str, Any]) -> dict[str, Any]:
-    """The state as JSON gives it back, with the digest of all that it holds."""
+    """Return the state as JSON gives it back, with the digest of all that it holds."""
     rest = json.loads(json.dumps({key: value for key, value in state.items() if key != "digest"}))
     return {**rest, "digest": hashlib.sha256(json.dumps(rest).encode()).hexdigest()}
 
 
 def step_folders(parent: Path) -> dict[int, Path]:
-    """Its folders `step-N`, by step, oldest first."""
+    """Return its folders `step-N`, by step, oldest first."""
     found = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
 
@@ -116,7 +116,7 @@ def checkpoint_folders(run_folder: Path) -> list[Path]:
 async def save_checkpoint(
     run_folder: Path, state: dict[str, Any], plan: Plan, save_trainer: Callable[[Path], Awaitable[None]]
 ) -> Path:
-    """Returns the folder of the trainer's files."""
+    """Write a checkpoint, and return the folder of the trainer's files."""
     target = run_folder / "checkpoints" / f"step-{state['step']:06d}"
     try:
         with writing(target), atomic.writing_folder(target) as folder:

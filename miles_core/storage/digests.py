@@ -37,7 +37,10 @@ def hub_digest(file: Path) -> str | None:
 
 
 def has_digest(file: Path, known: str, wanted: str) -> bool:
-    """Whether a file whose digest is `known` has the one `wanted`. Either may be the hub's, if a model has moved."""
+    """Say whether a file whose digest is `known` has the one `wanted`.
+
+    Either may be the hub's, if a model has moved.
+    """
     if known.startswith(_PLAIN) == wanted.startswith(_PLAIN):
         return known == wanted
     if known.startswith(_PLAIN):

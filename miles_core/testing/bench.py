@@ -51,7 +51,9 @@ def tiny_settings() -> dict[str, Any]:
 
 
 def stand_ins(**parts: Any) -> tuple[ModuleType, dict[str, str]]:
-    """A plugin that offers these objects for the slots that they are named after, and the settings that choose them."""
+    """Return a plugin that offers these objects for the slots that they are named after, and the settings that choose
+    them.
+    """
 
     def always(value: Any) -> Any:
         return lambda *_: value
@@ -84,7 +86,10 @@ class Bench:
         self.context = _Context(self.plan)
 
     def name_in(self, slot: str, name: str | None) -> str:
-        """The provider under test. A plugin's that is not chosen is an error, or the built-in one would pass for it."""
+        """Return the provider under test.
+
+        A plugin's that is not chosen is an error, or the built-in one would pass for it.
+        """
         if slot not in SLOTS:
             raise InputError(f"There is no slot {slot!r}.{suggestion(slot, SLOTS)}")
         plugins = [plugin for plugin in self.plan.plugins.requested if plugin.name != "stand_ins"]
@@ -119,7 +124,7 @@ class Bench:
 def build(
     slot: str, plugins: Iterable[Any], settings: Mapping[str, Any] | None = None, *, name: str | None = None
 ) -> Iterator[Any]:
-    """What the plugins' provider for this slot builds from these settings. It is closed when the block ends."""
+    """Return what the plugins' provider for this slot builds from these settings. It is closed when the block ends."""
     bench = Bench(plugins, settings)
     try:
         yield bench.part(slot, name).value
@@ -128,7 +133,7 @@ def build(
 
 
 def score(episode: Episode, plugins: Iterable[Any], settings: Mapping[str, Any] | None = None) -> float | None:
-    """What the chosen rewards give a copy of the episode. None is no verdict; what a reward raises is raised."""
+    """Return what the chosen rewards give a copy of the episode. None is no verdict; what a reward raises is raised."""
     episode = dataclasses.replace(copy.deepcopy(episode), reward=None, reward_terms={})
     bench, group = Bench(plugins, settings), Group(episode.group, episode.prompt, [episode])
     if len(bench.plan.chosen("reward")) == 1:

@@ -24,7 +24,10 @@ def make_episode(
     group: int = 0,
     index: int = 0,
 ) -> Episode:
-    """An episode that gave this response, a token per byte and one to end it. Without one, it is yet to be played."""
+    """Return an episode that gave this response, a token per byte and one to end it.
+
+    Without one, it is yet to be played.
+    """
     prompt = prompt or make_prompt()
     segment = Segment(list(prompt.token_ids))
     status: Status = "pending"
@@ -46,7 +49,7 @@ def make_group(
     prompt: Prompt | None = None,
     id: int = 0,
 ) -> Group:
-    """A scored group. A reward of None makes an episode that failed."""
+    """Return a scored group. A reward of None makes an episode that failed."""
     prompt = prompt or make_prompt()
     responses = responses or [f"It is {10**index}." for index in range(len(rewards))]
     episodes = []
@@ -66,7 +69,7 @@ def make_sequence(
     index: int = 0,
     **tensors: float | Sequence[float],
 ) -> TrainingSequence:
-    """What a loss sees, on-policy unless `tensors` says otherwise: `advantages=-1`, `old_logprobs=[...]`.
+    """Return what a loss sees, on-policy unless `tensors` says otherwise: `advantages=-1`, `old_logprobs=[...]`.
 
     It has every input. `logprobs` records gradients, and masked positions hold zeros, as in a run.
     """

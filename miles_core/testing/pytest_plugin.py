@@ -12,7 +12,7 @@ from miles_core.testing.tiny import shared_model
 
 @pytest.fixture(scope="session")
 def miles_model() -> Path:
-    """The folder of a tiny real model, shared by all tests."""
+    """Return the folder of a tiny real model, shared by all tests."""
     return shared_model()
 
 

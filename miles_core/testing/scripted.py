@@ -20,14 +20,14 @@ Script = Sequence[str] | Callable[[GenerationRequest], str]
 
 
 class ScriptedEngine:
-    """Gives the replies in turn and then the last one again, or what a function makes of each request.
+    """It gives the replies in turn and then the last one again, or what a function makes of each request.
 
     A reply is a token per byte and one to end it, cut at the request's cap and stops. It needs the tiny tokenizer.
     """
 
     exchanges: list[tuple[GenerationRequest, Generation]]
     weights: dict[str, Tensor]
-    """Copies of the last that it was given."""
+    """It holds copies of the last that it was given."""
 
     def __init__(self, replies: Script = ("4",)) -> None:
         self.exchanges, self.weights = [], {}
@@ -57,7 +57,7 @@ class ScriptedEngine:
 
 
 class ScriptedPolicy(PolicyHandle):
-    """The real policy handle, on a `ScriptedEngine` and the tiny tokenizer."""
+    """This is the real policy handle, on a `ScriptedEngine` and the tiny tokenizer."""
 
     engine: ScriptedEngine
 

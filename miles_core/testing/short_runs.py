@@ -24,12 +24,12 @@ class FinishedRun:
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        """The metrics of each step."""
+        """It holds the metrics of each step."""
         return [row for row in _rows(self.folder / "metrics.jsonl") if "perf/step_seconds" in row]
 
     @property
     def evals(self) -> list[dict[str, Any]]:
-        """The metrics of each evaluation."""
+        """It holds the metrics of each evaluation."""
         return [row for row in _rows(self.folder / "metrics.jsonl") if "perf/eval_seconds" in row]
 
     @property
@@ -44,6 +44,8 @@ class FinishedRun:
 def train_tiny(
     folder: str | PathLike[str], plugins: Iterable[Any] = (), settings: Mapping[str, Any] | None = None
 ) -> FinishedRun:
-    """Two steps of 2 groups of 4 episodes on the tiny model, on sums with a random reward, unless `settings` differ."""
+    """Return two steps of 2 groups of 4 episodes on the tiny model, on sums with a random reward, unless `settings`
+    differ.
+    """
     shared_model()
     return FinishedRun(run_training(Bench(plugins, {"run.save": folder}, settings).plan).folder)

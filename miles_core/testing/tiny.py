@@ -86,7 +86,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def shared_path(name: str) -> Path:
-    """A place that lasts as long as this process."""
+    """Return a place that lasts as long as this process."""
     return Path(_scratch().name) / name
 
 
@@ -101,7 +101,7 @@ def shared_model(seed: int = 0) -> Path:
 
 
 def load_plain(folder: str | PathLike[str]) -> Any:
-    """The model as transformers runs it, with none of our code."""
+    """Return the model as transformers runs it, with none of our code."""
     import transformers
 
     return transformers.AutoModelForCausalLM.from_pretrained(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from miles_core.plugins.parts import Part, Parts
 from miles_core.specs.capabilities import WeightsRole
 from miles_core.specs.model import ModelSource
-from miles_core.specs.roles import Role, RolePlan
+from miles_core.specs.roles import Role, RolePlan, names_in
 from miles_core.types.errors import InputError
 from miles_core.types.sequences import TrainingSequence
 

@@ -1,71 +1,59 @@
-"""What users' programs and configs may rely on. Run it to add what is new to surface.json, which never loses a line."""
+"""The names, flags and keys that the user docs show. Run it to write them to surface.json, as part of a release."""
 
 import ast
-import inspect
 import json
-import runpy
-import textwrap
-from importlib import import_module
+import re
+import sys
 from pathlib import Path
 
-from miles_core.config.request import Given
-from miles_core.config.upstream import ALWAYS_ON, PLUGIN_ALIASES
-from miles_core.plugins.discovery import HOOKS, PluginSet
-from miles_core.specs import hooks as hookspecs
-
-ROOT, PINNED = Path(__file__).parents[2], Path(__file__).with_name("surface.json")
-PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
-shown_members = runpy.run_path(str(ROOT / "docs/generate.py"))["_shown_members"]
+PINNED = Path(__file__).with_name("surface.json")
 
 
-def calling(name, function):
-    """Each parameter with its place and default, and the list of those that a caller must give."""
-    parameters = list(inspect.signature(function).parameters.values())
-    required = [own.name for own in parameters if own.default is own.empty and "VAR" not in own.kind.name]
-    yield f"{name} requires ({', '.join(required)})"
-    for place, own in enumerate(parameters):
-        where = f"at {place}" if "POSITIONAL" in own.kind.name else "by name"
-        yield f"{name} takes {own.name} {where}" + ("" if own.default is own.empty else f" = {own.default!r}")
+def _signature(function):
+    """List the parameters, with `*` before those that are passed by name and `=` after those that may be left out."""
+    arguments = function.args
+    positional = [own.arg for own in (*arguments.posonlyargs, *arguments.args)]
+    optional = positional[len(positional) - len(arguments.defaults) :]
+    named = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+    return [name + "=" * (name in optional) for name in positional] + [f"*{a.arg}{'=' * bool(d)}" for a, d in named]
 
 
-def members(name, definition):
-    if inspect.isfunction(definition):
-        yield from calling(name, definition)
-    if not inspect.isclass(definition):
-        return
-    if hasattr(definition, "__dataclass_fields__") and name != "miles_core.Config":
-        yield from calling(name, definition)
-    for base in (base for base in definition.__mro__ if base.__module__.startswith("miles_")):
-        for member in shown_members(ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]):
-            own = getattr(member, "name", None) or getattr(getattr(member, "target", None), "id", "_")
-            if own != "_" and not own.startswith("test_"):
-                yield f"{name}.{own}"
-                if callable(method := getattr(definition, own, None)):
-                    yield from calling(f"{name}.{own}", method)
+def _definitions(page):
+    for block in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
+        for node in ast.parse(block).body:
+            if not isinstance(node, ast.ClassDef):
+                yield node.name, _signature(node)
+                continue
+            fields = [own for own in node.body if isinstance(own, ast.AnnAssign)]
+            is_data = "dataclass" in " ".join(map(ast.unparse, node.decorator_list)) and node.name != "Config"
+            yield node.name, [own.target.id + "=" * bool(own.value) for own in fields] if is_data else []
+            yield from ((f"{node.name}.{own.target.id}", []) for own in fields if not is_data)
+            methods = [own for own in node.body if isinstance(own, ast.FunctionDef | ast.AsyncFunctionDef)]
+            yield from ((f"{node.name}.{own.name}", _signature(own)) for own in methods)
 
 
-def surface():
-    lines = {f"flag {flag}" for flag in (*ALWAYS_ON, *PLUGIN_ALIASES)}
-    for module in map(import_module, ["miles_core", "miles_core.testing", *(f"miles_plugin_{p}" for p in PLUGINS)]):
-        for name in getattr(module, "__all__", ()):
-            lines |= {full := f"{module.__name__}.{name}", *members(full, getattr(module, name))}
-    for hook in HOOKS:
-        lines |= {
-            f"hook {hook}",
-            *(f"hook {hook} {own}" for own in inspect.signature(getattr(hookspecs, hook)).parameters),
-        }
-    plugins = PluginSet(map(Given, PLUGINS))
-    lines |= {f"provider {offer.slot} {offer.name}" for offer in plugins.candidates}
-    lines |= {f"command {name}" for name in plugins.commands}
-    for setting in plugins.catalog:
-        lines.add(f"setting {setting.key} {setting.flag} = {setting.default!r}")
-        lines |= {f"setting {setting.key} may be {choice}" for choice in setting.choices}
-    return lines
+def surface(docs):
+    """Map each name in the reference pages to its parameters or fields. Tests keep those pages true to the code."""
+    api, hooks, settings = ((docs / f"{name}.md").read_text() for name in ("api", "hooks", "settings"))
+    found = dict(_definitions(api + hooks))
+    found |= {f"hook {call}": [] for call in re.findall(r"^## `(.*)`$", hooks, re.M)}
+    for slot, providers in re.findall(r"^### Slot `(\w+)`\n\nChosen by `.*?`\. .*?: (.*)", hooks, re.M):
+        found |= {f"{slot} {name}": [] for name in re.findall(r"`(\w+)`", providers)}
+    for section, table in re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", settings, re.M | re.S):
+        found |= {f"{section}.{key} {flag}": [] for key, flag in re.findall(r"^\| `(\w+)` \| `(--[\w*-]+)", table, re.M)}
+    return found
 
 
-def pinned():
-    return set(json.loads(PINNED.read_text())) if PINNED.exists() else set()
+def breaks(then, now):
+    """Say whether a call that was written for the first list of parameters could fail on the second."""
+    places = [own.rstrip("=") for own in then if not own.startswith("*")]
+    is_moved = [own.rstrip("=") for own in now[: len(places)]] != places
+    is_lost = any(own not in now and f"{own}=" not in now for own in then)
+    return is_moved or is_lost or any(own not in then and not own.endswith("=") for own in now)
 
 
 if __name__ == "__main__":
-    PINNED.write_text(json.dumps(sorted(pinned() | surface()), indent=0) + "\n")
+    found = surface(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[2] / "docs")
+    PINNED.write_text(
+        "{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(found.items())) + "\n}\n"
+    )

@@ -37,7 +37,7 @@ def _largest_gap(found: Any, expected: Tensor) -> float:
 class EngineContract(Contract):
     slot = "engine"
     tolerance: float = 1e-4
-    """The largest gap allowed in a log-prob."""
+    """This is the largest gap allowed in a log-prob."""
 
     @asynccontextmanager
     async def _started(self) -> AsyncIterator[tuple[Any, PolicyHandle]]:
@@ -47,7 +47,7 @@ class EngineContract(Contract):
 
     @check
     async def test_logprobs_are_after_temperature_and_before_truncation(self) -> None:
-        """For requests of unequal lengths that run together, and top-k holds."""
+        """That holds for requests of unequal lengths that run together, and so does top-k."""
         requests = [
             GenerationRequest(
                 _PROMPT[: 3 + seed], Sampling(4 + seed, (0.5, 1.0, 1.5)[seed % 3], top_k=(-1, 3)[seed % 2]), seed
@@ -117,7 +117,7 @@ class EngineContract(Contract):
 
 
 class _Recording:
-    """As the advantage, keeps what the trainer computed before the gradient pass."""
+    """As the advantage, it keeps what the trainer computed before the gradient pass."""
 
     inputs = ("old_logprobs", "ref_logprobs", "entropy")
 
@@ -131,7 +131,7 @@ def _reinforce(args: object, sequence: TrainingSequence) -> TokenLoss:
 
 
 def _groups() -> list[Group]:
-    """Unequal lengths, equal responses, one that starts another, and masked observations."""
+    """Return episodes with unequal lengths, equal responses, one that starts another, and masked observations."""
     groups = [
         make_group([0.9, -0.4, 0.3, 1.5], ["4", "It is four.", "It is", "It is"]),
         make_group([2.0, -1.0], ["a call, its result", "?"], prompt=make_prompt("Hm"), id=1),
@@ -147,7 +147,7 @@ def _plain_scores(model: Any, segment: Segment) -> Tensor:
 class TrainerContract(Contract):
     slot = "trainer"
     tolerance: float = 1e-4
-    """The largest gap allowed in a log-prob, and in a gradient relative to its tensor's largest entry."""
+    """This is the largest gap allowed in a log-prob, and in a gradient relative to its tensor's largest entry."""
 
     @asynccontextmanager
     async def _started(
@@ -168,7 +168,7 @@ class TrainerContract(Contract):
 
     @check
     async def test_scores_as_transformers_does(self) -> None:
-        """Its old and reference log-probs and its entropies, after temperature."""
+        """Its old and reference log-probs and its entropies are compared, after temperature."""
         actor, reference, recording = load_plain(shared_model()), load_plain(shared_model(1)), _Recording()
         async with self._started({"ref.load": shared_model(1)}, advantage=recording) as (run, _):
             await self._step(run)
@@ -214,7 +214,7 @@ class TrainerContract(Contract):
 
     @check
     async def test_goes_on_from_its_checkpoint(self) -> None:
-        """With its optimizer's state, to the same weights."""
+        """It restores its optimizer's state, and reaches the same weights."""
         with tempfile.TemporaryDirectory() as folder:
             async with self._started({}) as (run, unbroken):
                 await self._step(run)
@@ -228,7 +228,7 @@ class TrainerContract(Contract):
 
     @check
     async def test_exports_the_weights_that_it_publishes(self) -> None:
-        """As a folder that transformers loads."""
+        """The export is a folder that transformers loads."""
         with tempfile.TemporaryDirectory() as folder:
             async with self._started({}) as (run, engine):
                 await self._step(run)
@@ -262,7 +262,7 @@ class LauncherContract(Contract):
 
     @check
     async def test_passes_a_workers_error_on(self) -> None:
-        """With its message."""
+        """The error keeps its message."""
         async with self._opened() as (launcher, _):
             workers = await launcher.launch(_Tally)
             (outcome,) = await asyncio.gather(workers[-1].call(_Tally.add, -1), return_exceptions=True)

@@ -17,7 +17,7 @@ C = TypeVar("C", bound="Contract")
 
 
 def check(test: Callable[[C], Coroutine[Any, Any, None]]) -> Callable[[C], None]:
-    """Makes an async test a plain one, with the suite's deadline."""
+    """It makes an async test a plain one, with the suite's deadline."""
 
     async def in_time(suite: C) -> None:
         async with deadline(suite.timeout, test.__name__, "the suite's `timeout`"):
@@ -31,15 +31,15 @@ class Contract:
 
     slot: ClassVar[str]
     plugins: Sequence[Any] = ()
-    """Names, files or modules, as for `miles_core.train`."""
+    """These are names, files or modules, as for `miles_core.train`."""
     settings: Mapping[str, Any] = {}
     """On top of those of a tiny run."""
     name: str | None = None
-    """The provider to test, if the plugins have several in the slot."""
+    """This is the provider to test, if the plugins have several in the slot."""
     repeatable: bool = True
-    """False for a provider whose results depend on timing or on the outside world."""
+    """Make it false for a provider whose results depend on timing or on the outside world."""
     timeout: float = 300
-    """Seconds for each test."""
+    """Each test may take this many seconds."""
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[tuple[Any, Context]]:
@@ -62,7 +62,7 @@ class Contract:
 
 
 class CalledContract(Contract):
-    """Of a slot whose part can be called on its own."""
+    """It serves a slot whose part can be called on its own."""
 
     async def _call(self, part: Any, context: Context, turn: int) -> Any:
         """One use of the part, and a result that can be compared."""

@@ -88,7 +88,7 @@ class _WholeStepContract(_LossContract):
         return per_token(self._labelled(part), step)
 
     async def _trained(self, masked: int = 0, order: list[int] | None = None) -> list[Tensor]:
-        """A new part's results at the trained tokens."""
+        """Return a new part's results at the trained tokens."""
         async with self._opened() as (part, _):
             step = self._step(part, masked=masked)
             step = [step[place] for place in order] if order else step
@@ -99,7 +99,10 @@ class _WholeStepContract(_LossContract):
 
     @check
     async def test_is_finite_and_changes_no_sequence(self) -> None:
-        """Also for equal rewards, a group of one and a huge reward. It reads only the inputs that it declares."""
+        """That holds for equal rewards, a group of one and a huge reward too.
+
+        It reads only the inputs that it declares.
+        """
         async with self._opened() as (part, _):
             step = self._step(part)
             before = list(map(_copied, step))
@@ -125,7 +128,7 @@ class AdvantageContract(_WholeStepContract):
     slot = "advantage"
 
     async def _means(self, members: Sequence[tuple[int, int, float, int]]) -> list[float]:
-        """Of sequences given as group, index, reward and length."""
+        """Return the mean advantage of each sequence, given as group, index, reward and length."""
         async with self._opened() as (part, _):
             step = [make_sequence([-1.0] * n, group=group, index=i, reward=reward) for group, i, reward, n in members]
             results = per_token(self._labelled(part), [self._as_in_a_run(part, sequence) for sequence in step])
@@ -133,7 +136,7 @@ class AdvantageContract(_WholeStepContract):
 
     @check
     async def test_favours_the_better_episode(self) -> None:
-        """Of two that differ only in their rewards."""
+        """The two differ only in their rewards."""
         better, worse = await self._means([(0, 0, 0.8, 4), (0, 1, 0.1, 4)])
         assert better > worse, f"It gave {better:.3g} to the better episode and {worse:.3g} to the worse."
 
@@ -176,7 +179,7 @@ class ObjectiveContract(_LossContract):
     slot = "objective"
 
     def _loss_and_gradient(self, part: Any, sequence: TrainingSequence) -> Tensor:
-        """The loss, and then its gradients at the trained tokens: by log-prob, and by entropy."""
+        """Return the loss, and then its gradients at the trained tokens: by log-prob, and by entropy."""
         import torch
 
         computed = sequence.logprobs, sequence.entropy
@@ -190,7 +193,7 @@ class ObjectiveContract(_LossContract):
 
     @check
     async def test_has_finite_gradients(self) -> None:
-        """Also for a certain token, no advantage, and a policy far from the old one."""
+        """That holds for a certain token, no advantage, and a policy far from the old one too."""
         cases = [_sequence(seed, drift=drift, reward=seed - 1) for seed in range(4) for drift in (0, 0.3, 30)]
         cases += [make_sequence([0.0, -40.0], advantages=advantage) for advantage in (1, 0, -1)]
         cases += [make_sequence([-1.0]), _sequence(0, masked=2)]

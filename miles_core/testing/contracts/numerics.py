@@ -9,11 +9,11 @@ from miles_core.testing.tiny import load_plain, plain_logprobs, shared_model
 class NumericsContract(Contract):
     slot = "numerics"
     tolerance: float = 1e-4
-    """The largest difference allowed from plain torch."""
+    """This is the largest difference allowed from plain torch."""
 
     @check
     async def test_changes_a_model_only_by_rounding(self) -> None:
-        """Its log-probs and its gradients."""
+        """Its log-probs and its gradients are compared."""
         import torch
 
         plain, adapted = load_plain(shared_model()), load_plain(shared_model())

@@ -50,9 +50,9 @@ class SourceContract(CalledContract):
 class EpisodeContract(CalledContract):
     slot = "episode"
     prompt: Prompt = make_prompt()
-    """One with the label and metadata that the episode reads."""
+    """Give one with the label and metadata that the episode reads."""
     replies: Sequence[str] = ("About 4, probably.", "ab")
-    """What the model says, turn by turn. The last repeats."""
+    """The model says these, turn by turn. The last repeats."""
 
     def _episode(self, max_tokens: int = 64, index: int = 0) -> Episode:
         return make_episode(prompt=copy.deepcopy(self.prompt), max_tokens=max_tokens, index=index)
@@ -98,7 +98,7 @@ class EpisodeContract(CalledContract):
     async def _outcomes_of(
         self, trouble: Callable[[asyncio.Future[Any]], Awaitable[None]]
     ) -> list[asyncio.Future[Any]]:
-        """The episode played once for each of its requests, with the trouble in that one."""
+        """Play the episode once for each of its requests, with the trouble in that one."""
 
         async def play(troubled: int | None) -> tuple[asyncio.Future[Any], int]:
             policy, requests = ScriptedPolicy(self.replies), itertools.count()
@@ -164,7 +164,7 @@ class ScheduleContract(Contract):
             yield run
 
     async def _steps(self, run: Assembly, first: int, last: int = 10 * ROWS) -> tuple[list[list[int]], list[int]]:
-        """The rows of each batch, and those that were dropped, as the loop would see them."""
+        """Return the rows of each batch, and those that were dropped, as the loop would see them."""
         batches = []
         for step in range(first, last + 1):
             async with run.policy.paused():

@@ -23,7 +23,7 @@ def _as_sampled(episodes: list[Episode]) -> Any:
 class RewardContract(CalledContract):
     slot = "reward"
     prompt: Prompt = make_prompt()
-    """One with the label and metadata that the reward reads."""
+    """Give one with the label and metadata that the reward reads."""
 
     def _episodes(self) -> list[Episode]:
         cases = [*((response, False) for response in _RESPONSES), ("So the answer is \\boxed{", True)]
@@ -63,7 +63,7 @@ class RewardContract(CalledContract):
 class FilterContract(CalledContract):
     slot = "filter"
     prompt: Prompt = make_prompt()
-    """One with the label and metadata that the filter reads."""
+    """Give one with the label and metadata that the filter reads."""
 
     def _groups(self) -> list[Group]:
         rewards: list[list[float | None]] = [[1, 0, 0, 1], [0.9] * 7, [0, 0], [0.5], [None, -3, 2.5], [None, 1]]

@@ -35,7 +35,7 @@ def _awkward_tensors() -> dict[str, Tensor]:
 
 
 def _bits(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Digests, as pytest would take hours to show the difference between the bytes."""
+    """Return digests, as pytest would take hours to show the difference between the bytes."""
     import torch
 
     return {
@@ -65,7 +65,7 @@ class _Forgetful(ScriptedEngine):
 
 
 class _Scripted:
-    """Receives through `load_weights`."""
+    """It receives through `load_weights`."""
 
     def __init__(self) -> None:
         self.engine: Any = ScriptedEngine()
@@ -83,7 +83,7 @@ class _Scripted:
 
 
 class _Real:
-    """A started and paused engine, which compares what it holds with a folder."""
+    """This is a started and paused engine, which compares what it holds with a folder."""
 
     def __init__(self, engine: Any, scratch: Path) -> None:
         self.engine, self._scratch = engine, scratch
@@ -108,7 +108,7 @@ class _Real:
 class TransportContract(Contract):
     slot = "transport"
     needs_its_engine: bool = False
-    """True for one that goes around `load_weights`. It gets the chosen engine, which needs `begin_check`."""
+    """Make it true for one that goes around `load_weights`. It gets the chosen engine, which needs `begin_check`."""
 
     @asynccontextmanager
     async def _with_receiver(self) -> AsyncIterator[tuple[Any, _Scripted | _Real]]:
@@ -124,7 +124,7 @@ class TransportContract(Contract):
 
     @check
     async def test_delivers_every_tensor_bit_for_bit(self) -> None:
-        """Of any type and layout, version after version, leaving the trainer's as they are."""
+        """They have any type and layout and come version after version, and the trainer's stay as they are."""
         async with self._with_receiver() as (part, receiver):
             tensors = receiver.tensors
             # A resumed run does not start at version 0.

@@ -14,11 +14,11 @@ _FLAG = "--custom-async-data-buffer-path"
 
 @dataclass(eq=False)
 class Waiting:
-    """A group that was admitted and has not been trained on or refused."""
+    """This is a group that was admitted and has not been trained on or refused."""
 
     group: Group
     finished: int | None = None
-    """Its place in the order in which groups were accepted. None while it runs."""
+    """This is its place in the order in which groups were accepted, or None while it runs."""
 
 
 class Buffer(Protocol):

@@ -41,7 +41,7 @@ def head_width(model: Any) -> int:
 
 
 def shape_of(model: Any) -> dict[str, Any]:
-    """Refuses what Megatron would compute differently."""
+    """Return the model's shape, or refuse what Megatron would compute differently."""
     if model.model_type not in FAMILIES:
         raise InputError(
             f"The trainer megatron has no mapping for {model.model_type} models, only for {', '.join(FAMILIES)}. "
@@ -105,6 +105,6 @@ def check_division(shape: dict[str, Any], settings: MegatronSettings) -> None:
 
 
 def rotary_frequencies(model: Any) -> Tensor:
-    """transformers' own, as Megatron fixes some of Llama 3's scaling constants."""
+    """Return transformers' own, as Megatron fixes some of Llama 3's scaling constants."""
     frequencies: Tensor = LlamaRotaryEmbedding(model).inv_freq.clone()
     return frequencies

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 def vocabulary_parallel_scores(
     states: Tensor, head: Tensor, targets: Tensor, vocab_size: int, temperature: float, chunk_size: int, group: Any
 ) -> Tensor:
-    """[2, tokens]: the targets' log-probs over the entropies, the same on all ranks of the group."""
+    """Return the targets' log-probs over the entropies, as [2, tokens], the same on all ranks of the group."""
     first = group.rank() * len(head)
     size = chunk_size if chunk_size > 0 else max(1, len(states))
     chunks = [
@@ -37,7 +37,7 @@ def vocabulary_parallel_scores(
 
 
 def _sums(states: Tensor, head: Tensor, tokens: Tensor, real_rows: int, temperature: float) -> Tensor:
-    """Over this rank's tokens, less the padding, and relative to its own highest logit."""
+    """Sum over this rank's tokens, less the padding, and relative to its own highest logit."""
     logits = torch.nn.functional.linear(states, head)[:, :real_rows].float() / temperature
     peak = logits.detach().amax(1, keepdim=True)
     logits = logits - peak

@@ -53,7 +53,7 @@ class Model:
         if self.gpt.pre_process and self.architecture.pad_token_id is not None:
             self.gpt.embedding.register_forward_hook(self._freeze_padding, with_kwargs=True)
         self.runnable = self.gpt
-        """What the schedule is given: the model, or its data-parallel wrapper."""
+        """This is what the schedule is given: the model, or its data-parallel wrapper."""
 
     def _transformer_config(self, settings: MegatronSettings, with_engine: bool) -> Any:
         shape = shape_of(self.architecture)
@@ -111,7 +111,7 @@ class Model:
         return states
 
     def scores(self, states: Tensor, packed: Packed, count: int) -> Tensor:
-        """[2, count]: log-probs over entropies of the whole responses, zero where masked."""
+        """Return the log-probs over the entropies of the whole responses, as [2, count], zero where masked."""
         if self.config.sequence_parallel:
             states = tensor_parallel.gather_from_sequence_parallel_region(states)
         else:

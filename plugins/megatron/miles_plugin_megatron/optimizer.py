@@ -43,7 +43,7 @@ class Optimizer:
         self.updates = 0
         self.kinds = ["master", "exp_avg", "exp_avg_sq"] if self._is_adam else ["master"]
         self.average: dict[Tensor, Tensor] = {}
-        """Of this rank's masters, by parameter."""
+        """It holds the EMA of this rank's masters, by parameter."""
         self._spread: dict[Tensor, tuple[Any, slice]] = {}
         """The distributed optimizer has a stretch of some weights on each replica."""
         self._parts = [part for part in self._optimizer.chained_optimizers if part.optimizer is not None]
@@ -59,7 +59,7 @@ class Optimizer:
         self._optimizer.zero_grad()
 
     def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping."""
+        """Apply the gradient, and return its norm before clipping."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         # Megatron would apply any gradient, and the weights are to be saved if this one is refused.
@@ -133,7 +133,7 @@ def _into_the_buffer(parameter: Any) -> None:
 
 
 def replicas_of(parameter: Tensor) -> Any:
-    """The ranks that hold the same shard."""
+    """Return the ranks that hold the same shard."""
     if getattr(parameter, "allreduce", True):
         return parallel_state.get_data_parallel_group(with_context_parallel=True)
     return parallel_state.get_expert_data_parallel_group()

@@ -47,12 +47,12 @@ class Packed:
     tokens: Tensor
     """This rank's."""
     edges: list[int]
-    """Of the whole sequences, with their padding."""
+    """These are the edges of the whole sequences, with their padding."""
     rows: Tensor
-    """Those of `tokens` that predict a trained token."""
+    """These entries of `tokens` predict a trained token."""
     targets: Tensor
     places: Tensor
-    """Of those tokens, among all of the responses'."""
+    """These are the places of the predicted tokens among those of all the responses."""
 
 
 def pack(sequences: list[TrainingSequence], rank: int, ranks: int, tensor_ranks: int) -> Packed:

@@ -58,7 +58,7 @@ class ShardedWeights:
 
     @cached_property
     def _senders(self) -> dict[Origin, tuple[torch.Size, list[int]]]:
-        """For each weight of the whole model, the shape of its shards and the ranks to get them from, in order."""
+        """Return, for each weight of the model, the shape of its shards and the ranks that hold them, in order."""
         own = {
             origin: (_sharers_of(origin).rank(), parameter.shape)
             for origin, parameter in self._own.items()
@@ -92,7 +92,7 @@ def _received(buffer: Tensor, sender: int) -> Tensor:
 
 
 def _sharers_of(origin: Origin) -> Any:
-    """The ranks that split it."""
+    """Return the ranks that split it."""
     return (
         ranks.get_expert_tensor_parallel_group() if origin.is_of_an_expert else ranks.get_tensor_model_parallel_group()
     )

@@ -28,7 +28,7 @@ class Actions(ABC):
         """Before it gets a sandbox."""
 
     def check_step(self, action: dict[str, Any], step: Step) -> None:  # noqa: B027
-        """Raises `Forfeit` or `SandboxError` if the observation reports one. It sees an agent's own steps too."""
+        """Raise `Forfeit` or `SandboxError` if the observation reports one. It sees an agent's own steps too."""
 
     async def tools(self, session: Session) -> Tools:
         return []
@@ -38,10 +38,10 @@ class Actions(ABC):
 
     @abstractmethod
     async def act(self, session: Session, reply: Reply) -> list[Message] | None:
-        """The environment's answer, or None if the agent says that it has finished."""
+        """Return the environment's answer, or None if the agent says that it has finished."""
 
     async def finish(self, session: Session) -> None:  # noqa: B027
-        """After the agent's last action, unless the environment is done."""
+        """It is called after the agent's last action, unless the environment is done."""
 
     def _default_text(self, observation: dict[str, Any]) -> str:
         """Metadata is left out, as environments keep answers and diagnostics in it."""

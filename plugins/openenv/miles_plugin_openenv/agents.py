@@ -177,7 +177,7 @@ def _reported(kind: type[Exception], endpoint: Endpoint, error: BaseException | 
 
 
 def _take_result(result: Any, episode: Episode, api_key: str) -> Any:
-    """The reward. A dict is merged into the metadata, and its `reward` counts."""
+    """Return the reward. A dict is merged into the metadata, and its `reward` counts."""
     if isinstance(result, dict):
         episode.metadata |= result
         result = result.get("reward")

@@ -34,19 +34,19 @@ class ChatEnded(Exception):
 @dataclass(frozen=True)
 class Reply:
     text: str
-    """What the model says, without its thinking and its tool calls."""
+    """This is what the model says, without its thinking and its tool calls."""
     tool_calls: list[ToolCall]
     message: Message
-    """To append to the conversation. It has the ids of the calls."""
+    """Append this to the conversation. It has the ids of the calls."""
     truncated: bool
     fault: str | None
-    """Why a tool call in it could not be read."""
+    """It says why a tool call in it could not be read."""
     context_tokens: int
     tokens: int
 
 
 class Chats:
-    """Starts a `Chat` for each episode. A provider that builds one names `ChatSettings` in `reads`."""
+    """It starts a `Chat` for each episode. A provider that builds one names `ChatSettings` in `reads`."""
 
     def __init__(self, context: RunContext) -> None:
         self.settings = context.config.section(ChatSettings)
@@ -69,7 +69,7 @@ class Chats:
 
 
 def opening_of(episode: Episode) -> list[Message]:
-    """The row's messages, or its text as the user's turn."""
+    """Return the row's messages, or its text as the user's turn."""
     prompt = episode.prompt
     return copy.deepcopy(prompt.messages) or [{"role": "user", "content": prompt.text}]
 
@@ -80,11 +80,11 @@ class Chat:
         self._chats, self._episode, self._policy = chats, episode, policy
         self._format = chats.format.with_arguments(episode.prompt.template_arguments)
         self._text: str | None = None
-        """What the last segment spells, but for the token that ended its last reply."""
+        """This is what the last segment spells, but for the token that ended its last reply."""
         self._ending = ""
         self._as_sampled: dict[str, Message] = {}
         self._in_segment: list[str] = []
-        """The identities of the replies that the last segment spells as they were sampled."""
+        """It holds the identities of the replies that the last segment spells as they were sampled."""
 
     async def reply(
         self,
@@ -93,7 +93,7 @@ class Chat:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        """The model's answer to the whole conversation so far. Raises `ChatEnded` at a cap.
+        """Return the model's answer to the whole conversation so far, or raise `ChatEnded` at a cap.
 
         If `tools` is None, the model is shown the row's, and its calls of those stay in the reply's text.
         """

@@ -27,7 +27,7 @@ _ISOLATION = "--unshare-all --unshare-user --disable-userns --uid 1000 --gid 100
 
 @dataclass(frozen=True)
 class Limits:
-    """In bytes, but for the processes."""
+    """The limits are in bytes, but for that on processes."""
 
     memory: int
     processes: int
@@ -37,7 +37,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class View:
-    """What a command sees besides the system's programs. The folders are the enclosure's, by where they appear."""
+    """This is what a command sees besides the system's programs.
+
+    The folders are the enclosure's, by where they appear.
+    """
 
     writable: Mapping[str, str]
     read_only: Mapping[str, str] = field(default_factory=dict)

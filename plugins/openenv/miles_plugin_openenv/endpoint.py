@@ -33,11 +33,11 @@ class Endpoint:
     def __init__(self, chat: Chat) -> None:
         self.api_key = f"sk-{secrets.token_urlsafe(24)}"
         self.cap: str | None = None
-        """The one that last refused a request, or else `cut_off` if any reply was."""
+        """This is the one that last refused a request, or else `cut_off` if any reply was."""
         self.refusal: str | None = None
-        """Why the last request was invalid."""
+        """It says why the last request was invalid."""
         self.failure: asyncio.Future[MilesError] = asyncio.get_running_loop().create_future()
-        """The engine's, which no agent may hide by catching its status code."""
+        """This is the engine's, which no agent may hide by catching its status code."""
         self._chat, self._one_at_a_time = chat, asyncio.Lock()
         self._requests: set[asyncio.Task[Any]] = set()
 

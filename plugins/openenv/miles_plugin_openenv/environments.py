@@ -32,7 +32,7 @@ class Environments:
 
     @asynccontextmanager
     async def session(self, episode: Episode, policy: Policy) -> AsyncIterator[Session]:
-        """After its reset, which is given the row's metadata, and a seed that the group shares."""
+        """Open a session and reset it, with the row's metadata and a seed that the group shares."""
         asked = time.perf_counter()
         async with AsyncExitStack() as stack:
             sandbox = await stack.enter_async_context(self.pool.sandbox(episode, policy))

@@ -71,7 +71,7 @@ class ChatFormat:
 
     @cached_property
     def _pastes_arguments(self) -> bool:
-        """Whether the template takes a call's arguments as JSON text, as DeepSeek's does. Most write the JSON."""
+        """Say whether the template takes a call's arguments as JSON text, as DeepSeek's does. Most write the JSON."""
         arguments = {"probe": 1}
         call = {"id": "c0000n000", "type": "function", "function": {"name": "f", "arguments": arguments}}
         probe: list[Message] = [
@@ -101,7 +101,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 def _with_tools_in_words(messages: list[Message], tools: Tools) -> list[Message]:
-    """For a template that would drop the tools and their calls in silence."""
+    """Describe the tools in words, for a template that would drop them and their calls in silence."""
     guide = _TOOL_GUIDE.format("\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools))
     has_system = messages[0]["role"] == "system"
     worded = [{"role": "system", "content": f"{messages[0]['content']}\n\n{guide}" if has_system else guide}]

@@ -49,28 +49,28 @@ StepCheck = Callable[[dict[str, Any], Step], None]
 
 class Session:
     first: Step
-    """What the reset gave."""
+    """This is what the reset gave."""
 
     def __init__(self, sandbox: Sandbox, http: aiohttp.ClientSession, max_seconds: float, check: StepCheck) -> None:
         self.rewards: list[float] = []
         self.done = False
         self.actions = 0
-        """How many of the agent's the environment has taken."""
+        """The environment has taken this many of the agent's actions."""
         self.seconds = 0.0
-        """Spent on actions."""
+        """The actions have taken this long."""
         self.fault: SandboxError | ActionFailed | Forfeit | None = None
-        """Kept, so that it counts even if an agent catches it."""
+        """It is kept, so that it counts even if an agent catches it."""
         self._sandbox, self._http, self._max_seconds, self._check_step = sandbox, http, max_seconds, check
         self._answers: asyncio.Queue[str | None] = asyncio.Queue()
         self._asking, self._unanswered = asyncio.Lock(), False
         self._is_open, self._has_acted, self._was_dismissed = True, False, False
 
     async def reset(self, arguments: dict[str, Any]) -> None:
-        """For the plugin."""
+        """For the plugin: start the episode."""
         self.first = self._step_in(await self._ask({"type": "reset", "data": arguments}))
 
     async def step(self, action: dict[str, Any], *, by_agent: bool = True) -> Step:
-        """Raises `InvalidAction`, `ActionFailed`, `CapHit` or `SandboxError`.
+        """Take an action, or raise `InvalidAction`, `ActionFailed`, `CapHit` or `SandboxError`.
 
         Only the agent's steps count towards its time.
         """
@@ -103,12 +103,12 @@ class Session:
         return step
 
     async def check_abandoned(self) -> None:
-        """For the plugin. A step that the agent gave up waiting for has reached the cap on time."""
+        """For the plugin: count a step that the agent gave up waiting for as having reached the cap on time."""
         if self._unanswered and self.fault is None:
             await self._fail_by_time()
 
     async def action_schema(self) -> dict[str, Any]:
-        """For the plugin."""
+        """For the plugin: ask the server what an action looks like."""
         try:
             async with self._http.get(self._url("schema"), raise_for_status=True) as response:
                 return dict((await response.json())["action"])
@@ -121,7 +121,7 @@ class Session:
 
     @asynccontextmanager
     async def connected(self, seconds: float) -> AsyncIterator[None]:
-        """For the plugin. Raises `ServerFull` if the server has no room."""
+        """For the plugin: connect, or raise `ServerFull` if the server has no room."""
         try:
             async with asyncio.timeout(seconds):
                 self._socket = await self._http.ws_connect(self._url("ws"), max_msg_size=_LARGEST_MESSAGE)
@@ -160,7 +160,10 @@ class Session:
             self._fail(f"the server gave no session: {answer['data'].get('message')}")
 
     async def _listen(self) -> None:
-        """All the time, since that answers pings. A server drops a client that misses one while the model thinks."""
+        """Listen all the time, since that answers pings.
+
+        A server drops a client that misses one while the model thinks.
+        """
         try:
             while (message := await self._socket.receive()).type not in _ENDINGS:
                 if message.type is aiohttp.WSMsgType.TEXT:

@@ -43,7 +43,7 @@ class EnvironmentEpisodes:
         return ending
 
     async def _converse(self, chat: Chat, messages: list[Message], session: Session) -> str:
-        """Why it ended."""
+        """Play turns until the conversation ends, and return why it did."""
         tools = await self._actions.tools(session) or None
         if (opening := self._actions.opening(session)) and _ends_in_users_text(messages):
             # Many templates refuse two turns of the user in a row.

@@ -12,7 +12,7 @@ from miles_plugin_random_async.settings import LoadSettings
 
 
 class _Tokens:
-    """Of any vocabulary, leaving out the special ones and those that only pad the embedding."""
+    """It draws from any vocabulary, leaving out the special tokens and those that only pad the embedding."""
 
     def __init__(self, model: ModelInfo) -> None:
         special = {*model.tokenizer.all_special_ids, *model.eos_token_ids}

@@ -25,7 +25,7 @@ class Connection:
         self._settings, self._is_ours = settings, False
         self._own: OwnCluster | None = None
         self.environment = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
-        """For the workers, so that a model's name means to them what it does to the driver."""
+        """The workers get these variables, so that a model's name means to them what it does to the driver."""
 
     async def open(self, cpus: int) -> None:
         address = self._settings.address

@@ -24,7 +24,7 @@ class Reservation:
     launcher: "RayLauncher"
     name: str
     gpus: int
-    """Of each worker."""
+    """Each worker has this many GPUs."""
     nodes: int = 1
     per_node: int = 1
     beside: int | None = None
@@ -105,7 +105,7 @@ class RayLauncher(capabilities.ClusterLauncher):
         return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(shared[0].node, soft=False)}
 
     async def _claim(self, first: Reservation) -> None:
-        """All that is known to be wanted, so that a run which cannot fit fails before any model loads."""
+        """Claim all that is known to be wanted, so that a run which cannot fit fails before any model loads."""
         async with self._claiming:
             wanted = sorted(self._others.values(), key=lambda other: -other.gpus)
             wanted = [first, *wanted] if first is self._trainer else wanted

@@ -42,7 +42,7 @@ class OwnCluster:
             )
 
     def address(self) -> str | None:
-        """None until it is up."""
+        """It is None until the cluster is up."""
         if self._process.poll() is not None:
             raise MilesError(f"Ray did not start:\n{(self._home / 'output').read_text(errors='replace')[-2000:]}")
         with suppress(FileNotFoundError):

@@ -19,7 +19,7 @@ _TRANSPORTS = {
 
 
 def _factory(path: str) -> Callable[[Any, RunContext], Any]:
-    """Imports late, so that `--help` does without torch."""
+    """Make a factory that imports late, so that `--help` does without torch."""
     module, _, name = f"{__name__}.{path}".rpartition(".")
     return lambda settings, context: getattr(import_module(module), name)(settings, context)
 

@@ -38,7 +38,7 @@ class Launch:
     words: list[str] = field(repr=False)
     environment: dict[str, str]
     secrets: list[str] = field(default_factory=list, repr=False)
-    """To cut from the server's output, which shows its options."""
+    """These are cut from the server's output, which shows its options."""
 
 
 def launch_on(servers: int, python: str, model: str, context: RunContext, rank: Rank) -> Launch:
@@ -72,7 +72,7 @@ def launch_on(servers: int, python: str, model: str, context: RunContext, rank: 
 
 
 def _secrets_in(options: Mapping[str, object]) -> list[str]:
-    """What came from the environment, unless it is a path, and the passwords and queries of URLs."""
+    """Return what came from the environment, unless it is a path, and the passwords and queries of URLs."""
     text = " ".join(as_words(options))
     found = {value for value in os.environ.values() if len(value) >= _SHORTEST_SECRET and value in text}
     found = {value for value in found if not os.path.exists(value)}

@@ -19,7 +19,7 @@ class Unreachable(ServerError):
 
 
 class Silent(Unreachable):
-    """Not in time, at least."""
+    """No answer came in time."""
 
 
 class Faltered(ServerError):
@@ -49,7 +49,10 @@ class Endpoint:
     timeout: float
 
     async def call(self, path: str, body: Any = None) -> Any:
-        """On a connection of its own, so that a failure is never that of one which went stale. No body is a GET."""
+        """Ask on a new connection, so that a failure is never that of one which went stale.
+
+        With no body, it is a GET.
+        """
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(self.timeout)) as session:
             return await self.call_on(session, path, body)
 

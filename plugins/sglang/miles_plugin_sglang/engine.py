@@ -44,11 +44,11 @@ class SGLangEngine(
         self._began_at = Recent[tuple[int, int]]()
         self._start = Path(context.model.path)
         self._folder: Path | None = self._start
-        """Where the current weights are, until they come from the trainer."""
+        """This is where the current weights are, until they come from the trainer."""
         self._switching = asyncio.Lock()
         self._is_paused = self._got_weights = False
         self._paused: list[Server] = []
-        """Those that were up when the pause began."""
+        """It holds those that were up when the pause began."""
         self._missed: set[Server] = set()
 
     @cached_property
@@ -178,7 +178,7 @@ class SGLangEngine(
             server.holds = None
 
     async def take_tensors(self, send: Callable[[list[Receiver]], Awaitable[Failures]]) -> None:
-        """For transports. A server that misses them for another's death gets no requests until the next publish."""
+        """Let a transport send tensors. A server that misses them gets no requests until the next publish."""
         fleet = self._fleet
         await fleet.on_each(self._receiving(), lambda server: server.endpoint.call("/begin_weight_update", {}))
         self._leave_the_folder()
@@ -195,13 +195,13 @@ class SGLangEngine(
         await fleet.on_each(servers, lambda server: server.endpoint.call("/end_weight_update", {}))
 
     async def take_folder(self, folder: Path) -> None:
-        """For transports."""
+        """Let a transport name a folder for the servers to load."""
         servers, folder = self._receiving(), _with_weights(folder)
         self._leave_the_folder()
         await self._fleet.on_each(servers, lambda server: server.load_folder(folder))
 
     async def load_weights(self, tensors: Mapping[str, Tensor]) -> Collection[str]:
-        """For transports of other plugins: inside the requests, which is slow but reaches any host."""
+        """Send another plugin's tensors inside the requests, which is slow but reaches any host."""
         parts = list(buckets(tensors.items(), self.layout, _INLINE_BYTES))
         await self.take_tensors(lambda receivers: asyncio.to_thread(send_inline, receivers, parts))
         return list(tensors)

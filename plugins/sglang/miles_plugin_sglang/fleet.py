@@ -34,7 +34,7 @@ class Fleet:
         await self.until(lambda: not self._starting)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Raises once the fleet has failed. Whoever changes what a condition reads calls `notify`."""
+        """Wait for the condition, or raise once the fleet has failed. Whoever changes what it reads calls `notify`."""
         while self._failure is None and not condition():
             await self._changed.wait()
         if self._failure is not None:
@@ -54,7 +54,7 @@ class Fleet:
         self.notify()
 
     async def on_each(self, servers: Iterable[Server], action: Callable[[Server], Awaitable[object]]) -> None:
-        """Side by side. A server that dies on the way is left out; any other failure is raised."""
+        """Call each server, side by side. One that dies on the way is left out; any other failure is raised."""
         failures: dict[Server, ServerError] = {}
 
         async def act(server: Server) -> None:
@@ -69,7 +69,7 @@ class Fleet:
                 raise error
 
     async def raise_unless_one_died(self, failures: Mapping[Server, ServerError]) -> None:
-        """For a collective, in which one death fails all."""
+        """Judge the failures of a collective, in which one death fails all."""
         if failures and all(await asyncio.gather(*(server.is_alive() for server in failures))):
             raise next(iter(failures.values()))
 

@@ -25,7 +25,7 @@ class Layout:
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        """Those of the checkpoint that the servers start from."""
+        """Read the layout of the checkpoint that the servers start from."""
         shapes: dict[str, tuple[int, ...]] = {}
         try:
             for path in weight_files(folder):

@@ -27,14 +27,14 @@ class Origin(Protocol):
     name: str
 
     async def open(self, first: bool, /) -> Server:
-        """Waits for the server, without a deadline of its own."""
+        """Wait for the server, without a deadline of its own."""
 
     async def end(self) -> str:
-        """Returns what more is known of how it ended."""
+        """End the server, and return what more is known of how it ended."""
 
 
 class _Here:
-    """The launcher of one server on this machine, and its worker's handle."""
+    """This is the launcher of one server on this machine, and its worker's handle."""
 
     def __init__(self, rank: Rank) -> None:
         self.host = ServerHost(rank)

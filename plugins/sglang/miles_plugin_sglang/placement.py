@@ -9,7 +9,7 @@ from miles_plugin_sglang.settings import EvalServerSettings, ServerSettings, has
 @dataclass(frozen=True)
 class Placement:
     training: list[range]
-    """The GPUs of each server."""
+    """It holds the GPUs of each server."""
     evaluation: list[range]
     on_cpu: bool
     is_shared: bool

@@ -64,7 +64,7 @@ class ServerProcess:
             self._process.stdin.flush()
 
     def _copy_output(self) -> None:
-        """On a thread, so that a busy event loop never blocks the server on a full pipe."""
+        """Copy on a thread, so that a busy event loop never blocks the server on a full pipe."""
         assert self._process.stdout is not None
         with ExitStack() as files, self._process.stdout as output:
             log = None
@@ -102,7 +102,7 @@ class ServerProcess:
 
 
 class ServerHost:
-    """The worker that owns a server's processes, in the driver or wherever a cluster puts it."""
+    """This is the worker that owns a server's processes, in the driver or wherever a cluster puts it."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
@@ -119,7 +119,7 @@ class ServerHost:
         return self.process.status if self.process else None
 
     def end(self) -> list[str]:
-        """Returns the server's last lines."""
+        """End the server, and return its last lines."""
         process, self.process = self.process, None
         if process is None:
             return []

@@ -12,7 +12,7 @@ _REMEMBERED = 100_000
 
 
 class Recent(Generic[T]):
-    """A mapping that forgets what was used longest ago."""
+    """This is a mapping that forgets what was used longest ago."""
 
     def __init__(self) -> None:
         self._values: OrderedDict[Hashable, T] = OrderedDict()

@@ -21,11 +21,11 @@ from miles_plugin_sglang.server import Receiver
 
 Bucket = dict[str, Tensor]
 Failures = dict[str, ServerError]
-"""By the receiver's id."""
+"""It holds each failure under the receiver's id."""
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], layout: Layout, limit: int) -> Iterator[Bucket]:
-    """Of one type and device each, and of at most that many bytes unless one tensor is larger."""
+    """Yield buckets of one type and device each, and of at most that many bytes unless one tensor is larger."""
     bucket: Bucket = {}
     size, kind = 0, None
     for name, tensor in tensors:
@@ -44,7 +44,7 @@ def flattened(bucket: Bucket) -> Tensor:
 
 
 def on_the_host(bucket: Bucket) -> Bucket:
-    """Copies with storage of their own, since a pickle of a view holds all of it and safetensors refuses one."""
+    """Make copies with storage of their own, since a pickle of a view holds all of it and safetensors refuses one."""
     return {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in bucket.items()}
 
 

@@ -22,7 +22,7 @@ _RETRY_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Receiver:
-    """What a transport's sender knows of a server."""
+    """This is what a transport's sender knows of a server."""
 
     id: str
     endpoint: Endpoint
@@ -37,12 +37,12 @@ class Server:
         self.endpoint, self._interval = endpoint, settings.health_interval
         self.receiver = Receiver(uuid.uuid4().hex, endpoint, info["tp_size"], info["device"] == "cuda", is_launched)
         self.context_length: int = info["max_req_input_len"]
-        """Most tokens of prompt and response. A prompt must be shorter than this."""
+        """Prompt and response have at most this many tokens. A prompt must be shorter than this."""
         self.overrides_config = info.get("json_model_override_args") not in (None, "{}")
         self.takes_seeds = bool(info.get("enable_deterministic_inference"))
         self.frees_memory = info["device"] != "cuda" or bool(info.get("enable_memory_saver"))
         self.holds: Path | None = None
-        """The folder whose weights it has, if it is known to have a folder's."""
+        """This is the folder whose weights it has, if it is known to have a folder's."""
         self.is_serving = self.has_answered = False
         self.load = 0
         self.turns = asyncio.Semaphore(settings.server_concurrency)
@@ -110,7 +110,7 @@ class Server:
         self.is_serving = not self.lost.done()
 
     async def _flush(self) -> None:
-        """On its own, since a flush that fails as part of an update kills the server."""
+        """Flush the cache on its own, since a flush that fails as part of an update kills the server."""
         end = asyncio.get_running_loop().time() + self.endpoint.timeout
         while True:
             try:
@@ -134,7 +134,7 @@ class Server:
             self._released.update(tags)
 
     async def restore_memory(self, *tags: str) -> None:
-        """Only what was released, since more kills it. Without tags, all of that."""
+        """Restore only what was released, since more kills the server. Without tags, restore all of that."""
         if wanted := sorted(self._released.intersection(tags or self._released)):
             self._released.difference_update(wanted)
             await self.endpoint.call("/resume_memory_occupation", {"tags": wanted})
@@ -154,7 +154,7 @@ class Server:
             await dataclasses.replace(self.endpoint, timeout=_BRIEF_SECONDS).call(path, body)
 
     async def close(self) -> None:
-        """Ends the requests that are open."""
+        """End the requests that are open."""
         leave_usable = not self.lost.done() and not self.receiver.is_launched
         self.lose("the run has closed it")
         await self._session.close()

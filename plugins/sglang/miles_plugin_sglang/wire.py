@@ -79,7 +79,7 @@ def generation_of(reply: Any, request: GenerationRequest, labels: Labels, model:
 def _end_of(
     tokens: list[int], request: GenerationRequest, model: ModelInfo
 ) -> tuple[int, Literal["stop", "length", "interrupted"]]:
-    """Judged here: SGLang stops at more tokens than it is told to, and sees no stop text that began before a pause."""
+    """Judge the end here, as SGLang stops at more tokens than it is told to, and misses a stop text across a pause."""
     sampling = request.sampling
     seen = request.token_ids[len(request.token_ids) - request.resumed :]
     whole = model.tokenizer.decode(seen + tokens, clean_up_tokenization_spaces=False) if sampling.stop else ""

@@ -10,7 +10,7 @@ _NAME = "true_on_policy"
 
 
 def _is_exact(config: Config) -> bool:
-    """Whether our arithmetic both samples and trains. Otherwise the gap is only measured."""
+    """Say whether our arithmetic both samples and trains. Otherwise the gap is only measured."""
     halved = config.debug.rollout_only or config.train_only or "objective" not in config.providers
     return config.providers.get("engine") == ("torch",) and not halved
 
@@ -54,7 +54,7 @@ def miles_check_config(config: Config) -> None:
         f"the trainer {trainer} has arithmetic of its own. Use torch or fsdp": (
             _is_exact(config) and trainer not in ("torch", "fsdp")
         ),
-        "--rollout-weights ema samples from the average, and trains the actor": config.ema.is_published,
+        "--rollout-weights ema samples from the EMA, and trains the actor": config.ema.is_published,
         "under --lora-rank the engine has merged weights, which round differently": config.lora.rank > 0,
         "a CPU and a GPU round differently. Give --engine-device the trainer's kind": are_mixed,
         "with --update-weights-interval, most steps train only on tokens of older weights": config.weights.interval > 1,

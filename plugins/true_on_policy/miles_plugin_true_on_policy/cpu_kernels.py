@@ -92,7 +92,7 @@ def log_softmax(rows: Tensor) -> Tensor:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scale: float) -> Tensor:
-    """An online softmax over blocks of keys that start at position 0. A block that is all hidden changes no bit."""
+    """Attend by an online softmax over blocks of keys from position 0. A block that is all hidden changes no bit."""
     sequences, heads, count, width = query.shape
     key_heads, length = key.shape[1:3]
     group = heads // key_heads
@@ -127,7 +127,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scal
 
 
 def _products(tiles: Tensor, states: Tensor, start: int, transposed: bool) -> Tensor:
-    """Of each tile with its block. Always of one shape and layout, and several at once, or the kernel would vary."""
+    """Multiply each tile with its block, in one shape and layout and several at once, or the kernel would vary."""
     count, height, part = tiles.shape[:3].numel(), tiles.shape[3], states[:, :, None, start : start + KEY_BLOCK]
     left, right = (
         tiles.new_zeros(max(2, count), ROW_TILE, tiles.shape[4]),

@@ -8,7 +8,7 @@ _GAPS = ("train/train_rollout_logprob_max_diff", "weights/probe_logprob_max_diff
 
 
 class GapReport:
-    """Speaks at the first measurement, and whenever the gap has doubled."""
+    """It speaks at the first measurement, and whenever the gap has doubled."""
 
     def __init__(self) -> None:
         self._said: float | None = None

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Trajectory:
-    """The segments of one episode, in order."""
+    """This is the segments of one episode, in order."""
 
     def __init__(self, segments: list[TrainingSequence]) -> None:
         self.segments = sorted(segments, key=lambda sequence: sequence.segment)
@@ -23,7 +23,7 @@ class Trajectory:
         return sum(int(sequence.mask.sum()) for sequence in self.segments)
 
     def trained(self, name: str) -> Tensor:
-        """That tensor at its trained tokens, in float64."""
+        """Return that tensor at its trained tokens, in float64."""
         import torch
 
         return torch.cat([getattr(sequence, name)[sequence.mask] for sequence in self.segments]).double()
@@ -37,7 +37,7 @@ def trajectories(sequences: Sequence[TrainingSequence]) -> dict[object, Trajecto
 
 
 def by_episode(sequences: Sequence[TrainingSequence], function: Callable[[Trajectory], Tensor]) -> list[Tensor]:
-    """Per sequence, from a function that gives a value for each trained token of an episode."""
+    """Return a tensor per sequence, from a function that gives a value for each trained token of an episode."""
     results = {}
     for trajectory in trajectories(sequences).values():
         counts = [int(sequence.mask.sum()) for sequence in trajectory.segments]
@@ -47,6 +47,6 @@ def by_episode(sequences: Sequence[TrainingSequence], function: Callable[[Trajec
 
 
 def token_mean(sequences: Sequence[TrainingSequence], column: Sequence[Tensor]) -> float:
-    """Over the step's trained tokens, of a tensor per sequence. 0 if there are none."""
+    """Return the mean of a tensor per sequence over the step's trained tokens, or 0 if there are none."""
     total = sum(float(values[s.mask].sum()) for s, values in zip(sequences, column, strict=True))
     return total / max(1, sum(int(sequence.mask.sum()) for sequence in sequences))

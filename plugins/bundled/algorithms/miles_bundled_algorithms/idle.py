@@ -14,9 +14,9 @@ _SEVERAL_UPDATES = "Give --num-steps-per-rollout 2 or more"
 @dataclass(frozen=True)
 class _Idle:
     flags: dict[str, str]
-    """By key, the flags that do nothing."""
+    """It holds the flags that do nothing, by key."""
     causes: tuple[str, ...]
-    """The keys that make them so."""
+    """It holds the keys that make them so."""
     reason: str
 
 

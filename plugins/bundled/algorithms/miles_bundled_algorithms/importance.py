@@ -82,7 +82,7 @@ class ImportanceWeights:
         return [weight / (scale or 1.0) for weight in weights]
 
     def _mean_weight(self, sequences: Sequence[TrainingSequence], weights: list[Tensor]) -> float:
-        """Over tokens, or over episodes where each has one weight."""
+        """Average over tokens, or over episodes where each has one weight."""
         weighted = [s.replace(importance=weight) for s, weight in zip(sequences, weights, strict=True)]
         count = None if self._settings.level == "token" else 1
         units = [trajectory.trained("importance")[:count] for trajectory in trajectories(weighted).values()]

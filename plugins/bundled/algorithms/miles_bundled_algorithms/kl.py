@@ -46,7 +46,7 @@ class KlSettings:
 
 
 def kl_estimate(log_ratio: Tensor, estimator: str, weight: Tensor | float = 1.0) -> Tensor:
-    """Per token, from log p(policy) - log p(reference)."""
+    """Estimate the divergence per token, from log p(policy) - log p(reference)."""
     if estimator == "k1":
         return log_ratio * weight
     if estimator == "k2":

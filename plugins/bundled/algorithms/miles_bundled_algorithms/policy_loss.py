@@ -72,7 +72,7 @@ class PolicyLoss:
         return TokenLoss(loss, metrics)
 
     def _policy_term(self, sequence: TrainingSequence, ratio: Tensor) -> tuple[Tensor, Tensor]:
-        """And where it is clipped."""
+        """Return the policy term, and where it is clipped."""
         low, high = self._bounds
         gains = sequence.advantages > 0
         # The larger of the clipped and the free loss: only a move in the advantage's direction is held back.

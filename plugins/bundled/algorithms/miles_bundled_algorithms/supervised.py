@@ -6,7 +6,7 @@ from miles_core import Group, InputError, Rollouts, RunContext, Segment, TokenLo
 
 
 def sft_loss(sequence: TrainingSequence) -> TokenLoss:
-    """The negative log-prob. It fine-tunes on the assistant's turns of --prompt-data."""
+    """Fine-tune on the assistant's turns of --prompt-data, by their negative log-prob."""
     return TokenLoss(-sequence.logprobs, {"nll": -sequence.logprobs})
 
 

@@ -9,7 +9,7 @@ from miles_bundled_data.nested import Chat
 
 
 def with_calls_fitted(chat: Chat, render: Callable[[Chat], str]) -> Chat:
-    """The chat with its tool calls' `arguments` as objects, or as JSON text if the template takes only that.
+    """Return the chat with its tool calls' `arguments` as objects, or as JSON text if the template takes only that.
 
     Most templates write the JSON themselves, and so would quote a text. Some, such as DeepSeek-V3's, paste it in.
     """

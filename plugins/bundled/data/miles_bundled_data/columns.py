@@ -35,7 +35,7 @@ class Example:
     tools: Any
     template_variables: dict[str, Any]
     columns: dict[str, Any]
-    """The row's fields, with numbers as in the label."""
+    """It holds the row's fields, with numbers as in the label."""
 
     @property
     def origin(self) -> str:
@@ -44,7 +44,7 @@ class Example:
 
 @dataclass(frozen=True)
 class _Layout:
-    """Where things are in the rows that have one set of columns."""
+    """It says where things are in the rows that have one set of columns."""
 
     content: KeyPath | None
     label: KeyPath | None
@@ -84,7 +84,7 @@ def _at(row: Row, path: KeyPath) -> Any:
 
 
 def find(row: Row, *keys: str) -> KeyPath | None:
-    """The first that the row has of these columns, or nested values such as `reward_model.ground_truth`."""
+    """Return the first that the row has of these columns, or nested values such as `reward_model.ground_truth`."""
     for key in keys:
         try:
             if (path := _path(row, key)) and _at(row, path) is not _MISSING:
@@ -99,7 +99,7 @@ def _lacks(row: Row, key: str, flag: str) -> InputError:
 
 
 class Columns:
-    """Chosen by the first row, and then required of all. With a `response` column, a prompt is optional.
+    """They are chosen by the first row, and then required of all. With a `response` column, a prompt is optional.
 
     With `for_rewards`, a label is a value to compare with. Otherwise it is a reply to learn, and stays as typed.
     """
@@ -170,7 +170,7 @@ class Columns:
         return layout
 
     def example(self, row: Row) -> Example:
-        """What the row means, by the conventions of its format."""
+        """Return what the row means, by the conventions of its format."""
         example, layout = self.as_written(row), self._layout_of(row)
         for column in layout.media:
             if holds_something(row.fields[column]):
@@ -196,7 +196,10 @@ class Columns:
         return example
 
     def as_written(self, row: Row) -> Example:
-        """What the chosen columns hold. Checkpoints know a row by this, so a change to it stops them from resuming."""
+        """Return what the chosen columns hold.
+
+        Checkpoints know a row by this, so a change to it stops them from resuming.
+        """
         fields, settings, layout = row.fields, self._settings, self._layout_of(row)
         content: str | Chat = ""
         label = tools = None
@@ -230,7 +233,7 @@ class Columns:
 
 
 def _use_decimal_points(example: Example, notations: dict[str, Notation], layout: _Layout) -> None:
-    """In the label, and in the columns of nothing but numbers with decimal commas. Raises ValueError."""
+    """Replace decimal commas in the label, and in columns of nothing but such numbers. It may raise ValueError."""
     cells = example.row.fields
     numbers = {
         column: with_decimal_point(cells[column], notation)

@@ -51,7 +51,7 @@ def with_schemas_decoded(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def whole_prompt(prompt: str | Chat, companions: dict[str, Any], as_chat: bool) -> str | Chat:
-    """With what Alpaca's and ShareGPT's rows keep in columns beside it. Raises ValueError."""
+    """Join the prompt with what Alpaca's and ShareGPT's rows keep in columns beside it. It may raise ValueError."""
     given = {name: value for name, value in companions.items() if value not in (None, []) and str(value).strip()}
     texts = {name: _text(value) for name, value in given.items() if name != "history"}
     system = [{"role": "system", "content": texts["system"]}] if "system" in texts else []

@@ -15,7 +15,7 @@ Tokens = list[list[int]]
 
 
 def to_demonstration(row: int, example: Example, settings: DataSettings, run: RunContext) -> tuple[Prompt, int]:
-    """A prompt with the metadata `segments`, and the length of the longest."""
+    """Return a prompt with the metadata `segments`, and the length of the longest."""
     segments: list[Tokens] = []
     model, turns = run.model, _turns(example, settings, run.model)
 
@@ -44,7 +44,7 @@ def to_demonstration(row: int, example: Example, settings: DataSettings, run: Ru
 
 
 def _turns(example: Example, settings: DataSettings, model: ModelInfo) -> list[tuple[str, str]]:
-    """The whole text before and after each turn to train on."""
+    """Return the whole text before and after each turn to train on."""
     chat, label = example.content, example.label
     if isinstance(chat, str):
         return [(chat, chat + _text_of(example))]

@@ -35,7 +35,7 @@ class EvalSetSettings:
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    """Return the chance that k of the samples, drawn without replacement, include one that passed."""
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 

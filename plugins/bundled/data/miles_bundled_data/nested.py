@@ -30,7 +30,7 @@ _TEXTS = re.compile(rf"""{_QUOTED}(?P<runs_on>\s*["'])?""")
 
 
 def from_text(text: str) -> Any:
-    """JSON, or a Python literal as pandas writes one to CSV. Raises ValueError."""
+    """Read JSON, or a Python literal as pandas writes one to CSV. Anything else raises ValueError."""
     try:
         try:
             value = DECODER.decode(text)
@@ -50,7 +50,7 @@ def chat_or_same(value: Any) -> Any:
 
 
 def checked_prompt(value: Any) -> str | Chat:
-    """Raises ValueError with the rest of a sentence."""
+    """Return the prompt, or raise ValueError with the rest of a sentence."""
     value = chat_or_same(value)
     if isinstance(value, str) and value.strip():
         return _encodable(value)
@@ -119,5 +119,5 @@ def checked_message(message: Any) -> Message:
 
 
 def plain_text(prompt: str | Chat) -> str:
-    """What stands for a prompt where no chat template is at hand."""
+    """Return what stands for a prompt where no chat template is at hand."""
     return prompt if isinstance(prompt, str) else "\n".join([message.get("content") or "" for message in prompt])

@@ -13,19 +13,20 @@ from miles_bundled_data.settings import DataSettings
 from miles_core import InputError, MilesError, Prompt, RunContext, Tokenized
 
 ORIGINAL = "original_row"
-"""The metadata that holds the `prompt` before any template, and all `columns`, for the rewards that need them."""
+"""This is the metadata that holds the `prompt` before any template, and all `columns`, for the rewards that need them.
+"""
 # More than any token holds. Tokenising a text that is far too long would take minutes and gigabytes.
 _CHARACTERS_PER_TOKEN = 256
 
 Converter = Callable[[int, Example, DataSettings, RunContext], tuple[Prompt, int]]
-"""Gives a row's prompt, and the tokens that the model must read of it."""
+"""It gives a row's prompt, and the tokens that the model must read of it."""
 
 
 class Examples:
-    """The rows of a path, each with its structure checked."""
+    """This is the rows of a path, each with its structure checked."""
 
     columns: Columns
-    """Known from the first row on."""
+    """They are known from the first row on."""
 
     def __init__(
         self, path: str, settings: DataSettings, splits: Sequence[str] = ("train",), for_rewards: bool = True
@@ -54,7 +55,7 @@ class PromptMaker:
         return min(self._settings.max_prompt_len or context_length, context_length - 1)
 
     def make(self, row: int, example: Example) -> Prompt | None:
-        """None if it is too long."""
+        """Return the prompt, or None if it is too long."""
         if len(plain_text(example.content)) > _CHARACTERS_PER_TOKEN * (limit := self.limit):
             return None
         prompt, length = self.render(row, example)
@@ -84,7 +85,7 @@ class PromptMaker:
         )
 
     def check_quickly(self, row: int, example: Example) -> None:
-        """What can be checked without the tokenizer."""
+        """Check what can be checked without the tokenizer."""
         if self._convert is None:
             try:
                 self.unrendered(row, example)
@@ -127,7 +128,7 @@ class PromptMaker:
 
 
 def template_arguments(example: Example, settings: DataSettings) -> dict[str, Any]:
-    """What the row's chat is rendered with. A text gets them too, for an episode that makes a chat of it."""
+    """Return what the row's chat is rendered with. A text gets them too, for an episode that makes a chat of it."""
     tools = {"tools": example.tools} if example.tools else {}
     arguments = {**tools, **settings.chat_template_kwargs, **example.template_variables}
     if arguments.get("continue_final_message"):
@@ -142,7 +143,7 @@ def template_arguments(example: Example, settings: DataSettings) -> dict[str, An
 def all_prompts(
     path: str, settings: DataSettings, context: RunContext, splits: Sequence[str] = ("train",)
 ) -> Iterator[Prompt | None]:
-    """Every row, checked and tokenised. None stands for one that is too long."""
+    """Yield every row, checked and tokenised. None stands for one that is too long."""
     maker, too_long, count = PromptMaker(settings, context), [], 0
     for count, example in enumerate(Examples(path, settings, splits), 1):
         if (prompt := maker.make(count - 1, example)) is None:

@@ -52,7 +52,7 @@ class FileSource:
             logger.info(message, self._path, len(self._rows), measured)
 
     def __len__(self) -> int:
-        """An upper bound, where not all lengths are known from the start."""
+        """It is an upper bound where not all lengths are known from the start."""
         return self._length
 
     def draw(self) -> Prompt | None:
@@ -137,7 +137,7 @@ class FileSource:
         self._gaps, self._rendering = state["gaps"], rendering
 
     def _needs_conventions(self, row: int) -> bool:
-        """Whether its tokens may be other than the first release made of it, which rendered rows as written."""
+        """Say whether its tokens may be other than the first release made of it, which rendered rows as written."""
         example, written = self._example(row), self._columns.as_written(self._rows[row])
         if (example.content, example.tools) != (written.content, written.tools):
             return True

@@ -34,7 +34,7 @@ class _Function:
     weight: float
     required: set[str]
     accepted: set[str] | None
-    """None if it takes any keyword."""
+    """It is None if the function takes any keyword."""
 
 
 def _load(settings: TrlSettings) -> list[_Function]:
@@ -69,7 +69,10 @@ def check_functions(config: Config) -> None:
 
 
 def _original(prompt: Prompt) -> tuple[Any, dict[str, Any]]:
-    """The prompt before its template, and the row's columns. Of a plugin's source, label and metadata are those."""
+    """Return the prompt before its template, and the row's columns.
+
+    Of a plugin's source, label and metadata are those.
+    """
     if (original := prompt.metadata.get(ORIGINAL)) is None:
         return prompt.messages or prompt.text, {"label": prompt.label, **prompt.metadata}
     columns = {name: value for name, value in original["columns"].items() if name not in ("prompt", "completion")}

@@ -24,7 +24,7 @@ class Signature:
     flag: str
     parameters: tuple[str, ...]
     upstream_parameters: tuple[str, ...] = ()
-    """Names that give away a function written for upstream's different signature."""
+    """These names give away a function that was written for upstream's different signature."""
     why_not_upstream: str = ""
     may_be_async: bool = True
 
@@ -54,5 +54,5 @@ class Signature:
         return function
 
     def bind(self, path: str | None, context: RunContext) -> "partial[Any]":
-        """The function, with `args` filled in."""
+        """Return the function, with `args` filled in."""
         return partial(self.load(path), Arguments(context))

@@ -37,7 +37,7 @@ def _plain(text: Any) -> str:
 
 
 def _choices(metadata: dict[str, Any]) -> dict[str, str]:
-    """Their texts by letter, if the row lists them."""
+    """Return their texts by letter, if the row lists them."""
     listed = next((value for key, value in metadata.items() if key.casefold() in ("choices", "options")), None)
     if isinstance(listed, str):
         try:
@@ -54,7 +54,7 @@ def _choices(metadata: dict[str, Any]) -> dict[str, str]:
 
 
 def _right_letter(label: Any, metadata: dict[str, Any], choices: dict[str, str]) -> str:
-    """From a letter, an index from 0, or the text of a choice."""
+    """Find the right choice from a letter, an index from 0, or the text of a choice."""
     label = metadata.get("correct_letter") or label
     text, letters = label_text(label), list(choices or _LETTERS_WITHOUT_CHOICES)
     is_index = isinstance(entries(label)[0], int)

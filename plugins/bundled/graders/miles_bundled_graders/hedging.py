@@ -20,7 +20,7 @@ _CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|then|final|finally|corre
 
 
 class Offer(NamedTuple):
-    """An answer, and where the response gives it."""
+    """This is an answer, and where the response gives it."""
 
     start: int
     end: int

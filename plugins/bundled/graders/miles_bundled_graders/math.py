@@ -36,7 +36,7 @@ class MathSettings:
 
 
 class Grader:
-    """One worker process, started on demand."""
+    """This is one worker process, started on demand."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._is_killed = seconds, False

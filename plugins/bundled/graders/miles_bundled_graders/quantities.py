@@ -34,7 +34,7 @@ NUMBER = re.compile(
     r"(?P<percent> ?%| ?\\text ?\{ ?(?:%|percent) ?\}| per ?cent\b)?"
 )
 PRINTED_FLOAT = re.compile(r"-?(?:0\.0*[1-9][0-9]{14,16}|(?=[0-9.]{16,18}$)[1-9][0-9]{0,5}\.[0-9]+)")
-"""A decimal with all the digits of a float, which stands for a value such as 1/3 that no float holds."""
+"""This is a decimal with all the digits of a float, which stands for a value such as 1/3 that no float holds."""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class _Failure:
     message: str
     status: int | None = None
-    """The HTTP status, if that is what was wrong."""
+    """This is the HTTP status, if that is what was wrong."""
 
     @property
     def may_pass(self) -> bool:
@@ -110,7 +110,7 @@ class RemoteReward:
         raise ValueError(f"{result.message}, though it grades other replies")
 
     async def _ask(self, body: bytes) -> Any:
-        """The server's verdict, or a `_Failure`."""
+        """Return the server's verdict, or a `_Failure`."""
         result = await in_own_thread(self._post, body)
         if isinstance(result, int | float):
             self._last_graded = body

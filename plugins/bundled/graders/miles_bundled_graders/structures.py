@@ -19,10 +19,10 @@ _THOUSANDS = re.compile(r"(?<![0-9.,])[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])")
 @dataclass(frozen=True)
 class Structure:
     kind: str
-    """`list`, `set`, `matrix`, a pair of brackets such as `(]`, or `relation`."""
+    """This is `list`, `set`, `matrix`, a pair of brackets such as `(]`, or `relation`."""
     items: tuple["Structure | str", ...]
     signs: tuple[str, ...] = ()
-    """Of a relation: what stands between its items. `>` is mirrored to `<`."""
+    """In a relation, these stand between the items. `>` is mirrored to `<`."""
 
 
 def _split(text: str, separator: str) -> tuple[list[str], list[str]]:

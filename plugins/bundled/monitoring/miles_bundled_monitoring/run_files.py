@@ -15,7 +15,7 @@ _HIDDEN = "(hidden)"
 
 
 class Log:
-    """A JSON Lines file that may grow. Each pass over it gives the rows that have come since the last."""
+    """This is a JSON Lines file that may grow. Each pass over it gives the rows that have come since the last."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._stream, self._line = path, path.open("rb"), 0
@@ -48,7 +48,10 @@ class Log:
 
 
 def metric_rows(log: Log) -> Iterator[tuple[int, dict[str, float]]]:
-    """In the order of the file, where an evaluation can follow later steps. What is no finite number becomes NaN."""
+    """Yield the rows in the file's order, where an evaluation can follow later steps.
+
+    What is not finite becomes NaN.
+    """
     for row in log:
         step = row.pop("step")
         yield step, {name: value if _is_drawable(value) else math.nan for name, value in row.items()}
@@ -59,7 +62,9 @@ def _is_drawable(value: Any) -> bool:
 
 
 def shareable_settings(folder: Path) -> dict[str, Any]:
-    """The saved config by dotted key, less what looks like a credential, as pages and trackers are shown to others."""
+    """Return the saved config by dotted key, less what looks like a credential, as pages and trackers are shown to
+    others.
+    """
     import yaml
 
     path = folder / "config.yaml"

@@ -15,7 +15,7 @@ _GAP_LIMITS = {"train/train_rollout_logprob_abs_diff": (0.01, 0.1), "weights/pro
 
 
 class History:
-    """The first and the latest values of each metric, since this process started."""
+    """This is the first and the latest values of each metric, since this process started."""
 
     def __init__(self) -> None:
         self._first: dict[str, list[float]] = defaultdict(list)
@@ -31,7 +31,7 @@ class History:
         return median(self._first[name])
 
     def latest(self, name: str, steps: int) -> list[float]:
-        """Empty until there are that many."""
+        """It is empty until there are that many."""
         values = list(self._latest[name])
         return values[-steps:] if len(values) >= steps else []
 

@@ -52,7 +52,7 @@ class PartialSchedule:
             rollouts.refuse(group, Refusal("stale", retry=True))
 
     def _fill(self, rollouts: Rollouts) -> bool:
-        """Whether there was a prompt to start."""
+        """Say whether there was a prompt to start."""
         before = len(self._playing)
         while len(self._playing) + len(self._accepted) < self._round_size and (group := rollouts.draw()):
             self._playing[asyncio.create_task(rollouts.play([group]))] = group

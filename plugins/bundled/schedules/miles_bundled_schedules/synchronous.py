@@ -8,7 +8,7 @@ from miles_core import Episode, Group, InputError, MilesError, Policy, Rollouts,
 
 
 async def single_turn(episode: Episode, policy: Policy) -> None:
-    """One response to the prompt."""
+    """Sample one response to the prompt."""
     await policy.generate(episode, last=True)
 
 

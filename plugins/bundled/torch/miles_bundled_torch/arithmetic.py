@@ -14,11 +14,11 @@ _LEAST_SECONDS = 0.01
 class Work:
     tokens: int = 0
     attended: int = 0
-    """Pairs of a token and one that it sees."""
+    """It counts the pairs of a token and one that it sees."""
     logit_rows: int = 0
 
     def flops(self, module: Any) -> float:
-        """Forward and backward, without what is recomputed. A frozen weight has no gradient to compute."""
+        """Count forward and backward, without what is recomputed. A frozen weight has no gradient to compute."""
         architecture = module.config.get_text_config()
         embedding, head = module.get_input_embeddings().weight, module.get_output_embeddings().weight
         total = (4.0 + 2 * head.requires_grad) * head.numel() * self.logit_rows
@@ -34,7 +34,7 @@ class Work:
 
 @cache
 def best_rate(device: torch.device, dtype: torch.dtype, threads: int) -> float:
-    """FLOP/s of a large matrix product. Measured, since no table has every device."""
+    """Measure the FLOP/s of a large matrix product, since no table has every device."""
     size = 128
     while True:
         # Not constants, on which a GPU draws less power and runs faster.

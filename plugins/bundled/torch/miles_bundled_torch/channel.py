@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 Layout = dict[str, tuple[int, torch.dtype, tuple[int, ...]]]
-"""Each tensor's offset, type and shape."""
+"""It holds each tensor's offset, type and shape."""
 _ALIGNMENT = 64
 
 
@@ -27,7 +27,7 @@ def _nameless_file() -> BinaryIO:
 
 
 class SharedWeights:
-    """The last published weights, in a file without a name, so that a kill leaves nothing behind."""
+    """This is the last published weights, in a file without a name, so that a kill leaves nothing behind."""
 
     def __init__(self) -> None:
         self._file = _nameless_file()

@@ -30,7 +30,7 @@ def cache_bytes_per_token(model: CausalModel) -> int:
 
 
 class BatchedDecoder:
-    """All slots in one forward pass."""
+    """It decodes all slots in one forward pass."""
 
     def __init__(self, model: CausalModel) -> None:
         self._model = model
@@ -50,7 +50,7 @@ class BatchedDecoder:
         return logits
 
     def admit_resumed(self, prompts: Sequence[Tokens], pasts: Sequence[Tensor]) -> Tensor:
-        """Like `admit`, for prompts that go on from what `states` gave. Only their new tokens are computed."""
+        """Do as `admit` does, for prompts that go on from what `states` gave. Only their new tokens are computed."""
         first = len(self._lengths)
         cache = self._reserve(first + len(prompts), max(map(len, prompts)), pasts[0])
         spans = [
@@ -99,7 +99,7 @@ class BatchedDecoder:
         return model.logits(hidden[[end - 1 for end in accumulate(counts)]])
 
     def states(self, slot: int) -> Tensor:
-        """A copy of the slot's keys and values."""
+        """Return a copy of the slot's keys and values."""
         assert self._cache is not None
         return self._cache[slot, :, :, :, : self._lengths[slot]].clone()
 
@@ -121,7 +121,10 @@ class BatchedDecoder:
             self._prefilled[prompt] = states.index_select(3, model.tensor(path)), row
 
     def _reserve(self, slots: int, length: int, like: Tensor) -> Tensor:
-        """A cache of at least that size. It grows as it is needed, as most responses end long before their cap."""
+        """Return a cache of at least that size.
+
+        It grows as it is needed, as most responses end long before their cap.
+        """
         old = self._cache
         if old is not None and slots <= old.shape[0] and length <= old.shape[4]:
             return old
@@ -150,7 +153,7 @@ class BatchedDecoder:
         return self._decode(self._model.tensor([tokens, self._lengths]), length)
 
     def _decode(self, inputs: Tensor, length: int) -> Tensor:
-        """Of the first slots' tokens over their positions, all below `length`. It never waits for the device."""
+        """Decode the first slots' tokens at their positions, all below `length`, without waiting for the device."""
         assert self._cache is not None
         model, (tokens, positions), count = self._model, inputs, inputs.shape[1]
         cache, slots = self._cache[:count], torch.arange(count, device=model.device)
@@ -191,7 +194,7 @@ class BatchedDecoder:
 
 
 class OneByOneDecoder:
-    """Any causal model, through its own forward and its own cache, or with none if it returns none."""
+    """It runs any causal model through its own forward, with its own cache if it returns one."""
 
     def __init__(self, model: CausalModel) -> None:
         self._model = model

@@ -37,7 +37,7 @@ class _Job:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     past: Tensor | None = None
-    """From the prefix cache, until the job has a slot."""
+    """It holds what the prefix cache gave, until the job has a slot."""
     cached_tokens: int = 0
 
     @property
@@ -183,7 +183,7 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
             self._decoder.clear()
 
     async def _let_requests_arrive(self) -> None:
-        """Counted in turns, not in time: rounding depends on the batch, so the batch must not depend on the clock."""
+        """Wait in turns, not in time: rounding depends on the batch, so the batch must not depend on the clock."""
         count = -1
         while count != len(self._waiting):
             count = len(self._waiting)
@@ -191,7 +191,7 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
                 await asyncio.sleep(0)
 
     def _remove_done(self) -> list[int]:
-        """Those that were answered, and those that their callers gave up on. Returns their slots, last first."""
+        """Remove the jobs that were answered or given up on, and return their slots, last first."""
         freed = [slot for slot in reversed(range(len(self._running))) if self._running[slot].reply.done()]
         for slot in freed:
             self._running[slot] = self._running[-1]
@@ -199,7 +199,7 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
         return freed
 
     def _admissible(self) -> list[_Job]:
-        """Waiting jobs, in order, while all could run to their caps within the cache's budget."""
+        """Take waiting jobs, in order, while all could run to their caps within the cache's budget."""
         joining: list[_Job] = []
         longest = max((job.longest for job in self._running), default=0)
         while self._waiting:
@@ -216,7 +216,7 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
 
     @torch.inference_mode()
     def _step(self, freed: list[int], joining: int, waiting: set[tuple[int, ...]]) -> dict[int, _Finish]:
-        """One more token for each running job, of which the last are new. Returns the slots that finished."""
+        """Sample a token for each running job, of which the last are new, and return the slots that finished."""
         for slot in freed:
             self._decoder.remove(slot)
         if not (jobs := self._running):

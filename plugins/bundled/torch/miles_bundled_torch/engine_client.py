@@ -32,7 +32,7 @@ class SeparateEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEn
         await self._ready()
 
     async def _ready(self) -> ChildProcess:
-        """A process that has the current weights, and is paused if it should be."""
+        """Return a process that has the current weights, and is paused if it should be."""
         if self._starting is None or (self._starting.done() and not self._starting.result().alive):
             self._starting = asyncio.create_task(self._replace())
         return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)

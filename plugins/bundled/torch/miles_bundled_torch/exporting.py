@@ -26,7 +26,7 @@ def plain_weights(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterato
 
 
 def write_model(folder: Path, module: Any, weights: dict[str, Tensor]) -> None:
-    """In float32, since most of an update at a small learning rate is below bfloat16's resolution."""
+    """Write float32, since most of an update at a small learning rate is below bfloat16's resolution."""
     plain = {name: weight.float() for name, weight in plain_weights(module, iter(weights.items()))}
     buffers = dict(module.named_buffers())
     kept = {name: buffers[name].cpu() for name in module.state_dict().keys() & buffers.keys()}

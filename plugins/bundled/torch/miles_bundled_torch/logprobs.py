@@ -27,7 +27,7 @@ class TokenScorer:
         return [[indices[place] for place in batch] for batch in batches]
 
     def score(self, sequences: list[TrainingSequence], with_entropy: bool) -> list[Tensor]:
-        """Each sequence's log-probs over its entropies: [2, response tokens], zero where masked, on the CPU."""
+        """Return each sequence's log-probs over its entropies: [2, response tokens], zero where masked, on the CPU."""
         scores = self.model.with_full_weights(partial(self._score, sequences, with_entropy)).cpu()
         return list(scores.split([len(sequence.mask) for sequence in sequences], 1))
 
@@ -88,7 +88,7 @@ class TokenScorer:
 
 
 class ValueScorer(TokenScorer):
-    """Of a critic, whose one logit is a value. That takes the place of the log-prob."""
+    """It scores with a critic, whose one logit is a value that takes the place of the log-prob."""
 
     def _score_chunk(self, states: Tensor, rows: Tensor, tokens: Tensor, with_entropy: bool) -> Tensor:
         values = (states if self.model.why_not_packable else self.model.logits(states))[:, 0].index_select(0, rows)

@@ -18,7 +18,7 @@ _NAME, _PREFIX = "default", "base_model.model."
 
 
 def add_adapter(module: Any, config: Config, start: str | None) -> None:
-    """In place, with only the adapter left to train."""
+    """Add the adapter in place, and leave only that to train."""
     settings = config.lora
     names = [name.strip() for entry in settings.target_modules for name in entry.split(",") if name.strip()]
     lora = (
@@ -54,7 +54,7 @@ def add_adapter(module: Any, config: Config, start: str | None) -> None:
 
 
 def merge_adapter(module: Any, path: str) -> None:
-    """For a frozen model, in place."""
+    """Merge the adapter into a frozen model, in place."""
     lora = _read_config(path)
     with torch.random.fork_rng(devices=[]), _reading(path):
         wrapped = peft.get_peft_model(module, lora)
@@ -96,7 +96,7 @@ def _read_config(path: str) -> Any:
 
 
 def _load_weights(wrapped: Any, path: str) -> list[str]:
-    """Strictly, as peft only warns of weights that are missing or left over. Returns their names."""
+    """Load strictly, as peft only warns of weights that are missing or left over, and return their names."""
     with _reading(path):
         weights = peft.utils.load_peft_weights(path, device="cpu")
         report = peft.set_peft_model_state_dict(wrapped, weights)
@@ -125,7 +125,7 @@ def keep_start(module: Any) -> None:
 
 @contextmanager
 def switched_off(module: Any) -> Iterator[None]:
-    """By its scale, since peft's own switch changes `requires_grad`, which FSDP2 reads only once."""
+    """Switch the adapter off by its scale, since peft's own switch changes `requires_grad`, which FSDP2 reads once."""
     with ExitStack() as afterwards:
         for layer in adapted_layers(module).values():
             afterwards.callback(layer.scaling.update, dict(layer.scaling))
@@ -136,7 +136,7 @@ def switched_off(module: Any) -> Iterator[None]:
 
 
 def _add_start(scale: float, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """In the type that the trained adapter computes in, so that the two agree until it has changed."""
+    """Add the starting adapter in the type that the trained one computes in, so that they agree until that changes."""
     states, dtype = inputs[0], layer.lora_A[_NAME].weight.dtype
     for factor in (layer.start_A, layer.start_B):
         states = torch.nn.functional.linear(states.to(dtype), factor.to(dtype))
@@ -144,7 +144,7 @@ def _add_start(scale: float, layer: Any, inputs: tuple[Tensor, ...], output: Ten
 
 
 def merged(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The plain model's weights, from the adapted one's in their own order. Merged ones are float32."""
+    """Yield the plain model's weights, from the adapted one's in their own order. Merged ones are float32."""
     layers, held = adapted_layers(module), list[Tensor]()
     for name, weight in weights:
         owner = name.partition(".base_layer.")[0].partition(".lora_")[0]
@@ -159,7 +159,7 @@ def merged(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple
 
 
 def write_adapter(folder: Path, module: Any, weights: Mapping[str, Tensor]) -> None:
-    """Its part of the module's weights, as `PeftModel.from_pretrained` reads it."""
+    """Write the adapter's part of the module's weights, as `PeftModel.from_pretrained` reads it."""
     module.peft_config[_NAME].save_pretrained(folder)
     own = (name for name in weights if ".lora_" in name or name in getattr(module, "stored_with_adapter", ()))
     named = {_PREFIX + name.replace(f".{_NAME}.", "."): weights[name].contiguous() for name in own}

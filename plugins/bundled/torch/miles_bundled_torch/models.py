@@ -20,7 +20,7 @@ _STACKED_EXPERTS = ("qwen2_moe", "qwen3_moe")
 T = TypeVar("T")
 
 Attention = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-"""(layer, query, key, value, scale), each [1, heads, tokens, width], to an output [1, tokens, heads, width]."""
+"""It maps (layer, query, key, value, scale), each [1, heads, tokens, width], to [1, tokens, heads, width]."""
 
 
 def _delegated_attention(
@@ -87,7 +87,7 @@ class CausalModel:
         self.module.to(self.device)
 
     def move(self, device: torch.device) -> None:
-        """In place, since an optimizer and its gradient hooks hold these very tensors."""
+        """Move the weights in place, since an optimizer and its gradient hooks hold these very tensors."""
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(device)
 
@@ -147,7 +147,7 @@ def _named(inputs: Tensor) -> dict[str, Tensor]:
 
 
 def fuse_norms(module: Any) -> None:
-    """Of a packable model. On CUDA torch has one kernel for what transformers does in seven."""
+    """Replace a packable model's norms, since on CUDA torch has one kernel for what transformers does in seven."""
 
     def normalise(norm: Any, states: Tensor) -> Tensor:
         return torch.nn.functional.rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
@@ -158,13 +158,13 @@ def fuse_norms(module: Any) -> None:
 
 
 def load_module(path: str, config: Config, dtype: torch.dtype) -> Any:
-    """On the CPU."""
+    """Load the model on the CPU."""
     with loading_model(path):
         return _load(path, config.model.trust_remote_code, dtype)
 
 
 def as_in_checkpoints(module: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Views of the module's weights, under the names that every engine knows."""
+    """Yield views of the module's weights, under the names that every engine knows."""
     for name, weight in weights:
         owner, _, last = name.rpartition(".")
         if module.config.model_type in _STACKED_EXPERTS and owner.endswith(".experts"):

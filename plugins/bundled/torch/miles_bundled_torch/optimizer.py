@@ -15,7 +15,7 @@ from miles_core import Config, InputError, MilesError
 
 
 class Optimizer:
-    """Of float32 tensors, with their checkpoint."""
+    """It optimizes float32 tensors, and writes and reads their checkpoint."""
 
     def __init__(self, masters: dict[str, Tensor], config: Config) -> None:
         self.masters = masters
@@ -53,7 +53,7 @@ class Optimizer:
         return norm
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        """By rows first, since one float32 sum over a whole embedding loses its small terms."""
+        """Sum by rows first, since one float32 sum over a whole embedding loses its small terms."""
         rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
         return float(torch.linalg.vector_norm(rows.double()))
 
@@ -77,7 +77,7 @@ class Optimizer:
         self._refresh_model()
 
     def move(self, device: torch.device) -> None:
-        """After its model. In place, as torch's optimizer holds these very tensors."""
+        """Follow the model to a device, in place, as torch's optimizer holds these very tensors."""
         moments = [value for state in self._optimizer.state.values() for value in state.values()]
         for tensor in (*self.masters.values(), *self._average.values(), *moments):
             tensor.data = tensor.data.to(device)
@@ -135,7 +135,7 @@ def other_architecture(folder: Path) -> InputError:
 
 class MasterOptimizer(Optimizer):
     def __init__(self, module: nn.Module, dtype: torch.dtype, config: Config) -> None:
-        """Takes a module whose trained weights are float32, and leaves it computing in `dtype`."""
+        """Take a module whose trained weights are float32, and leave it computing in `dtype`."""
         self._parameters = trained_parameters(module)
         masters: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():

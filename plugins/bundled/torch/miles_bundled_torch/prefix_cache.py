@@ -21,7 +21,7 @@ class PrefixCache:
             self._remove(next(iter(self._entries)))
 
     def take(self, conversation: int, prompt: Tokens) -> Tensor | None:
-        """The states of the conversation so far, if the prompt goes on from there."""
+        """Return the states of the conversation so far, if the prompt goes on from there."""
         tokens, states = self._remove(conversation)
         return states if len(tokens) < len(prompt) and prompt[: len(tokens)] == tokens else None
 

@@ -18,18 +18,18 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def _in_order(sequences: Sequence[Sequence[int]]) -> list[int]:
-    """Indices in lexical order, which puts each sequence next to those that it shares most with."""
+    """Return indices in lexical order, which puts each sequence next to those that it shares most with."""
     return sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
 
 
 class PrefixTree:
-    """One node per distinct prefix, in depth-first order, so that a node's descendants follow it without a gap."""
+    """It has a node per distinct prefix, in depth-first order, so a node's descendants follow it without a gap."""
 
     def __init__(self, sequences: Sequence[Sequence[int]], model: CausalModel) -> None:
         self.paths: list[list[int]] = [[] for _ in sequences]
-        """The nodes of each sequence."""
+        """It holds the nodes of each sequence."""
         self.spans: list[tuple[int, int]] = []
-        """For each sequence that adds nodes, the positions at which those start and stop."""
+        """For each sequence that adds nodes, it holds the positions at which those start and stop."""
         tokens: list[int] = []
         positions: list[int] = []
         subtree_ends: list[int] = []

@@ -13,7 +13,7 @@ from miles_bundled_torch.models import CausalModel
 
 Pass = Callable[[], Tensor]
 Recorder = Callable[[Pass], Pass]
-"""Gives a replay: the same operations on the same memory, and none of the Python."""
+"""It gives a replay: the same operations on the same memory, and none of the Python."""
 
 
 class CudaGraphs:
@@ -43,7 +43,7 @@ class CudaGraphs:
 
 
 def rounded_up(count: int, least: int) -> int:
-    """To one of four sizes per doubling, so that there are few shapes and little padding."""
+    """Round up to one of four sizes per doubling, so that there are few shapes and little padding."""
     unit = max(least, 1 << max(0, (count - 1).bit_length() - 3))
     return -(-count // unit) * unit
 

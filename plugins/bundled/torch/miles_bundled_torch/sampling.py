@@ -12,7 +12,7 @@ _BLOCK = 128
 
 
 def uniform(seed: int, position: int) -> float:
-    """In [0, 1). It depends on nothing else, so neither the batch nor an interruption changes what is sampled."""
+    """Draw from [0, 1). It depends on nothing else, so neither the batch nor an interruption changes the sample."""
     return (derive_seed(seed, position) >> 10) / 2**53
 
 
@@ -22,7 +22,7 @@ def sample(
     uniforms: Sequence[float],
     log_softmax: Callable[[Tensor], Tensor] = lambda logits: logits.log_softmax(-1),
 ) -> tuple[list[int], list[float]]:
-    """A token per row, and its log-prob after temperature and before truncation."""
+    """Return a token per row, and its log-prob after temperature and before truncation."""
     temperatures = logits.new_tensor([row.temperature for row in settings])[:, None]
     is_plain = all(row.temperature in (0, 1) for row in settings)
     logprobs = log_softmax(logits if is_plain else logits / temperatures.where(temperatures > 0, 1))
@@ -36,7 +36,7 @@ def sample(
 
 
 def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """A block of tokens, then one of those. Running sums must be float64, and over a whole vocabulary that is slow."""
+    """Draw a block of tokens, then one of those. Running sums must be float64, which is slow over a vocabulary."""
     rows, vocabulary = weights.shape
     blocks = (pad(weights, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else weights).view(rows, -1, _BLOCK)
     block, within = _invert(blocks.sum(-1), uniforms)
@@ -45,7 +45,7 @@ def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry that each draw falls in, and how far into it."""
+    """Return the entry that each draw falls in, and how far into it."""
     edges = pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
     targets = uniforms.clamp(max=1 - 2**-52) * edges[:, -1:]
     # Weights that are not finite find no entry. The caller sees them in the log-prob.
@@ -55,7 +55,7 @@ def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _truncate(probabilities: Tensor, settings: Sequence[Sampling]) -> Tensor:
-    """Top-k, then top-p of what is left."""
+    """Apply top-k, and then top-p to what is left."""
     vocabulary = probabilities.shape[-1]
     top_k = [min(row.top_k, vocabulary) if row.top_k > 0 else vocabulary for row in settings]
     ranked, order = probabilities.topk(max(top_k))

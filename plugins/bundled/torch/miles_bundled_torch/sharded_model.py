@@ -107,7 +107,7 @@ def row_range(total: int) -> range:
 
 
 def gathered(parameter: Any, dtype: torch.dtype) -> Tensor | None:
-    """The whole weight on the first rank, on the device that its rows are on."""
+    """Return the whole weight on the first rank, on the device that its rows are on."""
     rows, count = own_rows(parameter), torch.distributed.get_world_size()
     padded = rows.new_zeros(-(-len(parameter) // count), *rows.shape[1:], dtype=dtype)
     padded[: len(rows)] = rows

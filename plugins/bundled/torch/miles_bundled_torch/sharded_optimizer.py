@@ -42,7 +42,7 @@ class ShardedOptimizer(Optimizer):
         return folder / f"{kind}-{torch.distributed.get_rank():05d}.safetensors"
 
     def _read(self, folder: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
-        """Only this rank's rows, however many ranks wrote them."""
+        """Yield only this rank's rows, however many ranks wrote them."""
         with ExitStack() as stack:
             paths = sorted(folder.glob(f"{kind}-*.safetensors"))
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]

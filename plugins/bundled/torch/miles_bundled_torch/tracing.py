@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def tracing(module: Any) -> Iterator[dict[str, list[int]]]:
-    """Of one sequence, whose positions may come in several passes."""
+    """Collect the digests of one sequence, whose positions may come in several passes."""
     trace: dict[str, list[int]] = {}
 
     def note(name: str, _module: Any, _arguments: Any, output: Any) -> None:

@@ -187,7 +187,7 @@ class TorchTrainer(
         return trace
 
     def _full_weights(self, as_masters: bool) -> Iterator[tuple[str, Tensor]]:
-        """The actor's, on the first rank: in float32 where they are trained, or as it computes with them."""
+        """Yield the actor's weights on the first rank: as float32 masters, or as it computes with them."""
         masters = self._optimizer.masters if as_masters else {}
         return ((name, masters.get(name, own).detach()) for name, own in self._model.module.named_parameters())
 

@@ -13,7 +13,7 @@ from miles_bundled_torch.models import CausalModel
 BLOCK_SIZE = {"cpu": 192, "cuda": 512}
 
 Branch = tuple[list[int], int]
-"""A sequence's nodes, and how many of them earlier sequences have."""
+"""This is a sequence's nodes, and how many of them earlier sequences have."""
 
 
 class TreeAttention:
@@ -48,7 +48,7 @@ class TreeAttention:
 
 
 def _runs(branches: list[Branch], size: int) -> Iterator[list[Branch]]:
-    """Neighbours that add at most that many nodes together, or one branch alone."""
+    """Yield neighbours that add at most that many nodes together, or one branch alone."""
     run: list[Branch] = []
     nodes = 0
     for path, shared in branches:

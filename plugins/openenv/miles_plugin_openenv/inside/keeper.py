@@ -43,7 +43,7 @@ class Output:
 
 
 def usage() -> tuple[int, int]:
-    """The bytes of memory and the threads of all processes but this one."""
+    """Return the bytes of memory and the threads of all processes but this one."""
     memory = threads = 0
     for name in os.listdir("/proc"):
         if name.isdecimal() and name != "1":
@@ -80,7 +80,7 @@ def end_all_others() -> None:
 
 
 def watch(printed: int, reported: int, seconds: float, limits: dict[str, Any]) -> tuple[str | None, Output, bytes]:
-    """Until bubblewrap closes its report, or a cap is reached."""
+    """Watch until bubblewrap closes its report, or a cap is reached."""
     output, report, open_ends = Output(), b"", [0, printed, reported]
     deadline, next_look = time.monotonic() + seconds, time.monotonic() + _POLL_SECONDS
     while reported in open_ends:

@@ -72,7 +72,7 @@ def _refusal(cause: str) -> str:
 
 
 class _Trial:
-    """One command before the first episode, so that a machine that forbids namespaces ends the run with the cause."""
+    """It runs one command before the first episode, so that a machine that forbids namespaces says so at once."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._passed = limits, False
@@ -103,7 +103,7 @@ async def _wait_for_server(listener: PrivateListener) -> bool:
 
 
 class EnclosedServers:
-    """A whole server for each episode, since it may run the model's code in its own process."""
+    """Each episode gets a whole server, since that may run the model's code in its own process."""
 
     def __init__(self, settings: BubblewrapSettings, limits: Limits) -> None:
         assert settings.app is not None
@@ -160,7 +160,7 @@ class EnclosedServers:
 
 
 def _source_of(app: str) -> dict[str, str]:
-    """The app's own module or package, without what lies beside it. It is never imported outside a sandbox."""
+    """Find the app's own module or package, without what lies beside it. It is never imported outside a sandbox."""
     module, _, attribute = app.partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), attribute]) or attribute == "py":
         raise InputError(f"--openenv-app {app} is not a dotted path. For `app` in my_env.py, write my_env.app.")
@@ -172,7 +172,7 @@ def _source_of(app: str) -> dict[str, str]:
 
 
 class TerminalServer:
-    """One trusted server, which holds the tests and gives each session an enclosure for the agent's commands."""
+    """This is one trusted server, which holds the tests and gives each session an enclosure for the agent's commands."""
 
     def __init__(self, settings: BubblewrapSettings, limits: Limits, capacity: int) -> None:
         assert settings.tasks is not None

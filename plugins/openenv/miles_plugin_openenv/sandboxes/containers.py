@@ -55,7 +55,7 @@ class _Containers(ABC):
 
     @abstractmethod
     def _has_lost_server(self, provider: Any, url: str) -> bool:
-        """Whether the server has ended or hangs. It raises if the service itself fails."""
+        """Say whether the server has ended or hangs. It raises if the service itself fails."""
 
     def _stop(self, provider: Any) -> None:
         try:

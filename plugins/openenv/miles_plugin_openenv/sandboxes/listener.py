@@ -8,7 +8,7 @@ import tempfile
 class PrivateListener:
     def __init__(self) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
-        """For the server's process. Close it once that has started, so that a dead server refuses connections."""
+        """The server's process gets this. Close it once that has started, so that a dead server refuses connections."""
         with tempfile.TemporaryDirectory() as folder:
             # Through a descriptor, as the path of a socket may have only 107 bytes.
             place = os.open(folder, os.O_PATH)

@@ -98,7 +98,7 @@ class Pool:
 
     @staticmethod
     def _without_secrets(error: Exception, what: str, secrets: tuple[str, ...]) -> Exception:
-        """A new error, since a traceback would show the old one and its causes."""
+        """Make a new error, since a traceback would show the old one and its causes."""
         if isinstance(error, MilesError):
             return type(error)(redact(str(error), secrets))
         kind = "" if isinstance(error, SandboxError) else f"{type(error).__name__}: "

@@ -9,7 +9,7 @@ from miles_core import Episode
 
 @dataclass(frozen=True)
 class Sandbox:
-    """An OpenEnv server that is ready for an episode."""
+    """This is an OpenEnv server that is ready for an episode."""
 
     url: str = field(repr=False)
     close: Callable[[], Awaitable[None]] | None = None
@@ -17,9 +17,9 @@ class Sandbox:
     unix_socket: str | None = None
     """Connect to this instead of the URL's host."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    """Taken out of every error and observation."""
+    """These are taken out of every error and observation."""
     check: Callable[[], Awaitable[None]] | None = None
-    """Called when the server stops answering. Unset: the server's /health is asked.
+    """It is called when the server stops answering. If it is unset, the server's /health is asked.
 
     It raises `SandboxError` if the sandbox has failed, and `CapHit` at a cap. If the sandbox is sound but its server,
     which only this episode can reach, has ended or hangs, it raises `ActionFailed`.

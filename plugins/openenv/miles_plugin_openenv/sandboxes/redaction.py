@@ -14,7 +14,7 @@ _ORDINARY = re.compile(r"\w+\.utf-?8|localhost|127\.0\.0\.1", re.IGNORECASE)
 
 
 def redact(value: Any, secrets: Iterable[str]) -> Any:
-    """A text or a JSON value, without the secrets."""
+    """Return a text or a JSON value, without the secrets."""
     if isinstance(value, str):
         # The longest first, as one may hold another.
         for secret in sorted(filter(None, secrets), key=len, reverse=True):

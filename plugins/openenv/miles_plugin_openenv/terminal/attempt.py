@@ -78,7 +78,10 @@ class Attempt:
         return await self._enclosure.run(["bash", "/solution/solve.sh"], view, self._task.agent_seconds)
 
     async def judge(self) -> tuple[float, str]:
-        """The reward, and what the tests printed. No process of the agent's is left, and only now do they get in."""
+        """Return the reward, and what the tests printed.
+
+        No process of the agent's is left, and only now do they get in.
+        """
         task, tests = self._task, {"/tests": f"{JUDGE_DISK}/tests"}
         self._require(await self._unpack(self._own("tests"), View(tests)), "copying its tests")
         tidying = View(self._files, tests, folder="/tests", overrides_permissions=True)

@@ -22,7 +22,7 @@ _READ_ONLY = {"usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "proc", "dev
 @dataclass(frozen=True)
 class Copy:
     files: tuple[tuple[Path, str], ...]
-    """Each file or folder, and its path in the sandbox."""
+    """It holds each file or folder, and its path in the sandbox."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Setup:
     folder: str = "/app"
     variables: dict[str, str] = field(default_factory=lambda: {"PATH": PATH})
     writable: set[str] = field(default_factory=lambda: {"/app", "/tmp", "/root"})
-    """Top-level folders."""
+    """These top-level folders may be written to."""
 
 
 def read_dockerfile(path: Path, text: str) -> Setup:

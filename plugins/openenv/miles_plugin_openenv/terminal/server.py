@@ -32,7 +32,7 @@ class TerminalObservation(Observation):
 
 
 class Suite:
-    """What the sessions share."""
+    """This is what the sessions share."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ class Task:
     has_solution: bool
     setup_seconds: float
     agent_seconds: float
-    """For all of the agent's commands."""
+    """All of the agent's commands together may take this long."""
     test_seconds: float
 
 

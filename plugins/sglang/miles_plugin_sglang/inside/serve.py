@@ -12,7 +12,7 @@ from contextlib import suppress
 
 
 def watch_the_driver(scratch: str) -> None:
-    """From a process of its own, which acts even if the server is stuck."""
+    """Watch from a process of its own, which acts even if the server is stuck."""
     server = os.getpid()
     if os.fork():
         return

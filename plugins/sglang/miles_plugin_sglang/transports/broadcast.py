@@ -121,7 +121,7 @@ class _Sender:
 
 
 class _Group:
-    """Made by hand as SGLang makes its end, since the trainer may have a default group of its own."""
+    """It is made by hand, as SGLang makes its end, since the trainer may have a default group of its own."""
 
     def __init__(self, receiver: Receiver, size: int, device: torch.device) -> None:
         self.device, self._size, self._timeout = device, size, timedelta(seconds=receiver.endpoint.timeout)

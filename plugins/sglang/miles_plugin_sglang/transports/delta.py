@@ -57,7 +57,7 @@ class DiskDelta:
 def write_delta(
     folder: Path, layout: Layout, limit: int, base: str, name: str, tensors: Iterator[tuple[str, Tensor]]
 ) -> int:
-    """Returns the number of files. A process that did not send the delta `base` sends every tensor whole."""
+    """Write the files and return their number. A process that did not send the delta `base` writes every tensor."""
     before, now = _last_sent.pop(base, {}), {}
     _last_sent.clear()
     for number, bucket in enumerate(buckets(tensors, layout, limit)):
@@ -80,7 +80,7 @@ def _changes(name: str, old: Tensor | None, new: Tensor) -> Bucket:
 
 
 def apply_delta(delta: Path, count: int, copy: Path) -> int:
-    """Returns the delta's size in bytes."""
+    """Apply the delta, and return its size in bytes."""
     shards = [shard_in(copy, number) for number in range(count)]
     for number, shard in enumerate(shards):
         old, new = load_file(shard) if shard.exists() else {}, {}
@@ -103,7 +103,7 @@ def apply_delta(delta: Path, count: int, copy: Path) -> int:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """As integers, which tell 0 from -0 and find NaN equal to itself."""
+    """View the tensor as integers, which tell 0 from -0 and find NaN equal to itself."""
     return tensor.view(-1).view(_INTEGERS[tensor.itemsize])
 
 

@@ -46,7 +46,7 @@ def _send(
 
 
 def _in_one_buffer(bucket: Bucket, through_the_host: bool) -> list[tuple[str, Tensor]]:
-    """One handle to open, and the trainer's own tensors stay where they are."""
+    """Copy them into one buffer, so that there is one handle to open and the trainer's tensors stay where they are."""
     buffer = flattened(bucket).cpu() if through_the_host else flattened(bucket)
     if buffer.is_cuda:
         torch.cuda.synchronize(buffer.device)

@@ -17,7 +17,7 @@ _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|gz)$", re.IGNORE
 
 
 def _is_saved(folder: Path) -> bool:
-    """By `save_to_disk`."""
+    """Say whether `save_to_disk` wrote it."""
     return (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )

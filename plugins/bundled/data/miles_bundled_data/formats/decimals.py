@@ -21,7 +21,7 @@ _WITH_POINT = re.compile(_NUMBER.format(mark=".", thousands=","))
 
 
 def with_notations(rows: Iterable[Row]) -> Iterator[Row]:
-    """Gives no row before it has seen them all, as the last may be the one that shows a column's decimal mark."""
+    """It gives no row before it has seen them all, as the last may be the one that shows a column's decimal mark."""
     notations = defaultdict[str, Notation](Notation)
     with closing(RowStore()) as store:
         for row in rows:
@@ -47,7 +47,7 @@ def _note(notation: Notation, cell: str, line: int) -> None:
 
 
 def with_decimal_point(cell: str, notation: Notation) -> str:
-    """The cell as graders read numbers. Raises ValueError with the rest of a sentence."""
+    """Return the cell as graders read numbers, or raise ValueError with the rest of a sentence."""
     if not (number := _WITH_COMMA.fullmatch(cell)) or not (number["fraction"] or number["groups"]):
         return cell
     if not number["fraction"] and number["groups"] != "." and (notation.point or not notation.comma):

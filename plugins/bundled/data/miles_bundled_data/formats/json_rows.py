@@ -88,7 +88,7 @@ def _invalid(origin: str, error: ValueError, text: str, advice: str = "") -> Inp
 
 
 class _Document:
-    """Rows that need not keep to lines, read one at a time, as the file may be larger than memory."""
+    """Its rows need not keep to lines. They are read one at a time, as the file may be larger than memory."""
 
     def __init__(self, stream: TextIO, place: str, line: int, text: str) -> None:
         self._stream, self._place, self._line, self._text, self._at = stream, place, line, text, 0

@@ -11,12 +11,12 @@ MAX_DEPTH = 100
 
 @dataclass(slots=True)
 class Notation:
-    """What the cells of a column show of how it writes numbers."""
+    """This is what the cells of a column show of how it writes numbers."""
 
     comma: str = ""
-    """Names the first cell that is a number only if the comma is the decimal mark."""
+    """It names the first cell that is a number only if the comma is the decimal mark."""
     point: str = ""
-    """The same for the point."""
+    """It names the first cell that is a number only if the point is the decimal mark."""
     has_text: bool = False
 
 
@@ -24,10 +24,10 @@ class Notation:
 class Row:
     fields: dict[str, Any]
     place: str
-    """The file and what is counted in it, such as `a.csv, line`."""
+    """This is the file and what is counted in it, such as `a.csv, line`."""
     number: int
     notations: dict[str, Notation] | None = None
-    """By column, in a table with semicolons. The rows of a file share them."""
+    """In a table with semicolons, it holds each column's. The rows of a file share them."""
 
     @property
     def origin(self) -> str:

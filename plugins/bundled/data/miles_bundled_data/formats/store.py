@@ -20,7 +20,7 @@ class RowStore:
         self._ends = array("Q", [0])
         self._files: list[tuple[str, dict[str, Notation] | None]] = []
         self.size = 0
-        """In bytes."""
+        """It is in bytes."""
 
     def __len__(self) -> int:
         return len(self._ends) - 1

@@ -24,7 +24,7 @@ _QUOTING = 'Put a cell that holds a separator, a quote or a line break in quotes
 class _Header:
     separator: str
     line: int
-    """Counted from 0."""
+    """It counts from 0."""
     cells: list[str]
 
 
@@ -82,7 +82,7 @@ def _cells_of(line: str, separator: str) -> list[str]:
 
 
 def _find_header(top: list[str], likely: set[str], separators: str) -> _Header | None:
-    """The line and separator that give the most of the likely names, or else the first line."""
+    """Return the line and separator that give the most of the likely names, or else the first line."""
 
     def merit(header: _Header) -> tuple[int, int, int]:
         return len(likely & {folded(cell).strip('"') for cell in header.cells}), -header.line, len(header.cells)
@@ -115,7 +115,7 @@ def _check_title(above: list[str], header: _Header, place: str) -> None:
 
 
 def _records(lines: Iterator[str], header: _Header, is_spaced: bool, place: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with its first line."""
+    """Yield the records that are not blank, each with its first line."""
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=is_spaced, strict=True)
     number = first = header.line + 1
     try:

@@ -58,7 +58,7 @@ def _run_folder(argument: str) -> Path:
 
 
 def _names(folders: list[Path]) -> list[str]:
-    """As few of the paths' last parts as tell them apart."""
+    """Return as few of the paths' last parts as tell them apart."""
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):
         depth += 1
@@ -119,7 +119,7 @@ def _page(data: Mapping[str, Any]) -> str:
 
 
 def _write(path: Path, page: str) -> None:
-    """Whole or not at all, as a browser may be reloading it."""
+    """Write the page whole or not at all, as a browser may be reloading it."""
     scratch = path.with_name(f".partial-{os.getpid()}.html")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

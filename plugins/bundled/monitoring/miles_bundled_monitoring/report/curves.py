@@ -35,7 +35,7 @@ class Metrics:
 
 
 def _phases(metrics: dict[str, float]) -> dict[str, float]:
-    """Seconds that do not overlap."""
+    """Divide each step into seconds that do not overlap."""
 
     def seconds(name: str) -> float:
         return metrics.get(f"perf/{name}_seconds", 0)

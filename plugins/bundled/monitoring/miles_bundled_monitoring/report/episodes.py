@@ -18,7 +18,7 @@ _CHARACTERS_PER_TOKEN = 4
 
 
 def choose_episodes(folder: Path, tokenizer: Any) -> dict[str, Any]:
-    """The first groups of steps that are spread evenly, from the first to the last."""
+    """Return the first groups of steps that are spread evenly, from the first to the last."""
     named = ((re.fullmatch(r"step-(\d+)\.jsonl", file.name), file) for file in folder.glob("samples/*"))
     files = sorted((int(match[1]), file) for match, file in named if match)
     places = {round(turn * (len(files) - 1) / (LIMITS["steps"] - 1)) for turn in range(LIMITS["steps"]) if files}
@@ -73,7 +73,7 @@ def _group(rows: Iterable[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
 
 
 def _label(row: dict[str, Any]) -> str | None:
-    """As text, since JavaScript would round a long integer."""
+    """Return the label as text, since JavaScript would round a long integer."""
     label = row["label"]
     return None if label is None else shortened(json.dumps(label, ensure_ascii=False), 300)
 

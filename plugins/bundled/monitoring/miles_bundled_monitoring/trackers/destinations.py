@@ -12,7 +12,7 @@ from miles_bundled_monitoring.run_files import shareable_settings
 
 class Destination(Protocol):
     whereabouts: str
-    """Tells the user where to look."""
+    """It tells the user where to look."""
 
     def send(self, step: int, metrics: Mapping[str, float]) -> None: ...
 

@@ -23,12 +23,12 @@ def send(writer: asyncio.StreamWriter, message: Any) -> None:
 
 
 async def receive(reader: asyncio.StreamReader) -> Any:
-    """Raises EOFError or ConnectionError once the other side is gone. Only the two processes hold the socket."""
+    """Raise EOFError or ConnectionError once the other side is gone. Only the two processes hold the socket."""
     return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
 
 
 async def messages(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
-    """In the child: all that the driver sends. Once the driver is gone, the process ends without waiting for work."""
+    """Yield to the child all that the driver sends. Once the driver is gone, end the process without waiting."""
 
     def watch(driver: int) -> None:
         # A fork of the driver may hold the socket open.
@@ -46,7 +46,7 @@ async def messages(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
 
 
 def portable(error: BaseException) -> MilesError:
-    """As one of our own errors, which are sure to unpickle."""
+    """Return the error as one of our own, which are sure to unpickle."""
     if isinstance(error, MilesError):
         return error
     wrapped = MilesError(f"{type(error).__name__}: {error}")
