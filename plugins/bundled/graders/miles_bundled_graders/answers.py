@@ -9,7 +9,8 @@ from miles_bundled_graders.quantities import NUMBER, quantity
 from miles_core import Episode
 
 _END_OF_THINKING = re.compile(r"</think>|###\s?Response")
-_STATED = re.compile(r"\banswer[*_ ]{0,9}[:\uff1a]|<answer>", re.IGNORECASE)
+_STATED = re.compile(r"(?:\banswer|答案)[*_ ]{0,9}[:\uff1a]|<answer>", re.IGNORECASE)
+_BEFORE_A_CHECK = re.compile(r"\b(?:check|verify|confirm)(?:ing)? (?:the|this|our|my) $", re.IGNORECASE)
 _DRESSING = re.compile(r"(?<!\w)\*\*|\*\*(?![\w(-])|(?<!\\)\$|(?<!\\)\\[()\[\]]|`")
 _NEARBY_CHARACTERS = 80
 
@@ -41,9 +42,16 @@ def _statements(text: str) -> list[Offer]:
         if not is_closed:
             said = re.split(r"(?<=[^\s$*`\[(\\])(?:[ \t$*`]|\\[\])])*+\n", said, maxsplit=1)[0]
         lines = filter(None, (line.strip().rstrip(". ") for line in _DRESSING.sub("", said).splitlines()))
-        if answer := ", ".join(lines):
+        is_a_check = _BEFORE_A_CHECK.search(text[max(0, mark.start() - _NEARBY_CHARACTERS) : mark.start()])
+        if (answer := _bare(", ".join(lines))) and not is_a_check:
             found.append(Offer(mark.end(), mark.end() + len(said), answer))
     return found
+
+
+def _bare(answer: str) -> str:
+    """Drop "The answer is", quotes, emphasis, and a closing "I hope it is correct"."""
+    answer = re.sub(r"(?i)^the (?:final |correct )?answer is:? |\. I hope [a-z ]+$", "", answer)
+    return re.sub(r'^(__?|[*"])([^_*"]+)\1$', r"\2", answer)
 
 
 def _with_rivals(text: str, offers: list[Offer]) -> list[str]:
@@ -58,9 +66,17 @@ def _with_rivals(text: str, offers: list[Offer]) -> list[str]:
         if re.search(r"\bor\b", between) and is_only_an_alternative(between) and _is_a_rival(number, offers[0]):
             answers.insert(0, number[0])
     rival = NUMBER.search(after)
-    if rival and is_only_an_alternative(after[: rival.start()]) and _is_a_rival(rival, offers[-1]):
+    if rival and _follows_as_another(rival) and _is_a_rival(rival, offers[-1]):
         answers.append(rival[0])
     return list(dict.fromkeys(answers))
+
+
+def _follows_as_another(number: re.Match[str]) -> bool:
+    """Say whether the text that follows an answer offers this number too, as `or 41` and `pens or 41 pens` do."""
+    before, after = number.string[: number.start()], number.string[number.end() :]
+    if noun := re.match(r" ([^\W\d]+)", after):
+        before = before.removeprefix(noun[1])
+    return is_only_an_alternative(before) or (before == ", " and bool(re.match(r", [0-9]|\.?$", after)))
 
 
 def _is_a_rival(number: re.Match[str], offer: Offer) -> bool:
@@ -76,12 +92,17 @@ def _is_a_rival(number: re.Match[str], offer: Offer) -> bool:
 
 def boxed_answers(text: str) -> list[str]:
     """Return what the last box holds, and every answer that is offered along with it."""
-    return _with_rivals(text, boxes(text))
+    return _with_rivals(text, _filled_boxes(text))
+
+
+def _filled_boxes(text: str) -> list[Offer]:
+    """An empty one only repeats the instruction."""
+    return [box for box in boxes(text) if box.text]
 
 
 def stated_answers(text: str) -> list[str]:
     """Do the same for the last `Answer:` line, `<answer>` or box."""
-    boxed = boxes(text)
+    boxed = _filled_boxes(text)
     statements = [statement for statement in _statements(text) if not re.search(r"\\boxed|\\fbox", statement.text)]
     if boxed and statements and boxed[-1].end >= statements[-1].start:
         # Words before a box, as in "Answer: The area is", lead up to it.

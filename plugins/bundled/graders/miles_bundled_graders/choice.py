@@ -14,7 +14,7 @@ from miles_bundled_graders.quantities import quantity
 from miles_core import Episode, Prompt
 
 _LETTERS_WITHOUT_CHOICES = "ABCDEFGHIJ"
-_DRESSING = re.compile(r"[*_`$]|\\[()\[\]]")
+_DRESSING = re.compile(r"[*_`$\"\u201c\u201d]|\\[()\[\]]")
 # In "A catalyst", "I think" and "a cat", a letter is a word. In "C-14" and "B's", it is part of one.
 _LETTER = (
     r"[(\[]?(?P<letter>(?![AI] (?!(?:because|since|as|is|or|and)\b)[a-z])[A-Z](?![\w'\u2019]|[-.]\w)"
@@ -24,8 +24,10 @@ _ANY_LETTER = re.compile(r"(?<![\w'\u2019])" + _LETTER, re.MULTILINE)
 _LIST_SEPARATOR = re.compile(r"[\s,;/&|+]*(?:and )?")
 _DECLARED = re.compile(
     r"(?i:\b(?:answer|(?:correct|best|right|final|my) (?:option|choice))"
-    r"(?: is| would be| should be| must be|(?= ?[:=]))|<answer>|\\boxed|\bI (?:choose|pick|select))"
-    r"[\s:=]*(?i:(?:option|choice|letter)\s+)?" + _LETTER,
+    r"(?: is| would be| should be| must be|(?= ?[:=]))|<answer>|\\boxed|答案[是为\uff1a:]"
+    r"|\bI(?:'d|'ll| would| will)? (?:choose|pick|select|go with))"
+    r"(?:,? (?:therefore|thus|hence|clearly|indeed|definitely|(?:most )?likely),?)?"
+    r"[\s:=\uff1a]*(?i:(?:option|choice|letter)\s+)?" + _LETTER,
     re.MULTILINE,
 )
 _CALLED_CORRECT = re.compile(r"(?<!\w)" + _LETTER + r" is (?:the )?(?:correct|right|best)\b")
@@ -88,6 +90,11 @@ def _quoted(answer: str, choices: dict[str, str]) -> str | None:
 
 def _has_a_rival(text: str, offer: Offer, choices: dict[str, str]) -> bool:
     """Say whether another letter is named with it, as in `A or B` and `A, B`, and not in `A, and B is wrong`."""
+    line = _plain(text[offer.end :].partition("\n")[0]).lstrip(".:) ")
+    # The letter may come with another choice's text, as in `B or gold`.
+    named = line.removeprefix(choices[offer.text]).lstrip(", ").removeprefix("or ")
+    if len(named) > 1 and line != choices[offer.text] and named != choices[offer.text] and named in choices.values():
+        return True
     others = [match for match in _ANY_LETTER.finditer(text) if match["letter"].upper() in choices]
     others = [match for match in others if match["letter"].upper() != offer.text and match[0] != "I"]
     for earlier in [match for match in others if match.end() <= offer.start][-1:]:
@@ -97,6 +104,13 @@ def _has_a_rival(text: str, offer: Offer, choices: dict[str, str]) -> bool:
     for later in [match for match in others if match.start() >= offer.end][:1]:
         between = text[offer.end : later.start()].casefold().replace(choices[offer.text], "", 1)
         rest = text[later.end() :]
+        own = re.escape(choices[later["letter"].upper()])
+        praise = re.match(r" (?:is|are) (also |both )?(?:correct|right)\b", rest)
+        if praise and (praise[1] or between == " and "):
+            return True
+        if "\n" not in between and own and re.match(rf"(?i) {own}\.?[ \t]*(?:\n|$|,)", rest):
+            # It is only named with its text, as in `B) neon, C) gold`.
+            rest = ""
         if re.match(r" (?!or |and )[a-z]", rest) or ("\n" in between and re.match(r"[.:]? ", rest)):
             # The other letter opens a remark on its choice.
             return is_only_an_alternative(between.replace("also", ""))
@@ -135,7 +149,7 @@ def _chosen_letter(response: str, choices: dict[str, str]) -> str | None:
     }
     # "carbon" is not named by "carbon dioxide".
     longest = max(named, key=lambda letter: len(named[letter]), default=None)
-    if longest is None or re.search(rf"\bor {(name := re.escape(named[longest]))}|{name},? or\b", said):
+    if longest is None or re.search(rf"(?:\bor|\bnot|n't) {(name := re.escape(named[longest]))}|{name},? or\b", said):
         return None
     return None if any(choice in said.replace(named[longest], "") for choice in named.values()) else longest
 

@@ -165,6 +165,9 @@ def _measure(text: str) -> tuple[Any, Unit | None]:
 def _same_value(label: str, answer: str) -> bool:
     if (ours := quantity(label)) and (theirs := quantity(answer)) and ours.equals(theirs):
         return True
+    if all(re.fullmatch("[A-Z]{3,}", text) for text in (label, answer)):
+        # These are an order, a path or a word, and not a product.
+        return label == answer
     if _words(label) or _words(answer) or all(map(_TIME_OR_LONG_RATIO.fullmatch, (label, answer))):
         if _letters(label) == _letters(answer):
             return True

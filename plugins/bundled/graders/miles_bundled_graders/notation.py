@@ -16,11 +16,12 @@ _COMMANDS = {
     name: spelling
     for names, spelling in {
         "left right big Big bigl bigr Bigl Bigr bigg Bigg displaystyle textstyle rm bf": "",
+        "small large Large LARGE huge Huge": "",
         "quad qquad": " ",
-        "dfrac tfrac cfrac": r"\frac",
+        "dfrac tfrac cfrac sfrac nicefrac": r"\frac",
         "dbinom tbinom": r"\binom",
-        "mbox mathrm textrm textbf textit textnormal operatorname": r"\text",
-        "mathbf mathit boldsymbol bm underline": "",
+        "mbox mathrm textrm textbf textit textsf texttt textnormal operatorname": r"\text",
+        "mathbf mathit mathsf mathtt boldsymbol bm underline": "",
         "times cdot ast": "*",
         "div": "/",
         "le leq leqslant": "≤",
@@ -43,6 +44,9 @@ _COMMANDS = {
 }
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\\\|\\([a-zA-Z]+)", lambda match: _COMMANDS.get(match[1], match[0])),
+    (r"(?<=\\\\)\[[0-9.]+ ?(?:pt|ex|em|mm)\]|\\text ?\{ ?\. ?\}$", ""),
+    (r"(?<=[0-9.])\\dot ?\{?([0-9])\}?([0-9]*)\\dot ?(?:\{([0-9])\}|([0-9]))", r"\\overline{\1\2\3\4}"),
+    (r"(?<=[0-9.])\\(?:overline|bar|dot) ?(?:\{([0-9]+)\}|([0-9]))", r"\\overline{\1\2}"),
     (r"(?<=[0-9])\{,\}(?=[0-9]{1,2}(?![0-9])|[0-9]{4})", "."),
     (r"\{,\}|,\\! *", ","),
     (r"\\\\|\\([,;:! ()\[\]])", lambda match: {None: match[0], "!": ""}.get(match[1], " ")),

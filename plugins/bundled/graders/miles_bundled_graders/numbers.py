@@ -16,12 +16,20 @@ _CONTEXT_CHARACTERS = 40
 # Next to these, a number is part of another value: a sum, a root, a time, a range, or a number of another locale.
 _BEFORE_A_PART = re.compile(
     r"(?:[0-9)}%] ?[-+*/x] ?[($]?|[0-9][:.,]|[0-9] to \$?|between \S+ and \$?|[\^_]\{?-?|\}\{"
+    r"|[0-9] (?:plus|minus|times) \$?|-(?:\(|(?:\\text)?\{)|\bnot \$?"
     r"|\\(?:sqrt|frac|pm|pi ?/|log|ln|sin|cos|tan) ?[{(]?)$"
 )
-_AFTER_A_PART = re.compile(r" ?(?:\\pi|\\sqrt|\^)|[kKM]\b| (?:squared|cubed|factorial|or (?:more|less|fewer))\b")
+_AFTER_A_CHANGE = re.compile(
+    r"\b(?:(?:in|de)creas|ris|ros|drop|fall|fell|gr[eo]w|reduc|chang|went|goes)[a-z]*(?: up| down)? from \S+ to \$?$"
+)
+_AFTER_A_PART = re.compile(
+    r" ?(?:\\pi|\\sqrt|\^)|(?:[kKMBi]|bn)\b|!\}"
+    r"| (?:squared|cubed|factorial|or (?:more|less|fewer)|and a (?:half|third|quarter)|(?:ten|hundred|thousand)ths)\b"
+)
 _BEFORE_A_UNITS_EXPONENT = re.compile(r"(?:[a-z]{2}|[0-9 {/][ms])\}?\^\{?")
 _PUNCTUATION = re.compile(r"[\s.,;|&()\[\]]*(?:and )?")
-_LIST_SEPARATOR = re.compile(r"[ ,;|&()\[\]]*(?:and )?")
+_LIST_SEPARATOR = re.compile(r"[ ,;|&()\[\]、]*(?:and )?")
+_NOUN = re.compile(r"(?: (?!(?:or|dozen)\b)[^\W\d]+){1,3}")
 _DECLARATION = re.compile(r"(?:answer(?: is)?|####|\bA(?=:))[\s:>]*$", re.IGNORECASE)
 
 
@@ -39,8 +47,8 @@ def _after(match: re.Match[str]) -> str:
 
 
 def _value(match: re.Match[str]) -> Quantity | None:
-    is_part = _BEFORE_A_PART.search(_before(match)) or _AFTER_A_PART.match(_after(match))
-    return None if is_part else quantity_at(match)
+    ends_another = _BEFORE_A_PART.search(_before(match)) and not _AFTER_A_CHANGE.search(_before(match))
+    return None if ends_another or _AFTER_A_PART.match(_after(match)) else quantity_at(match)
 
 
 def _between(earlier: re.Match[str], later: re.Match[str]) -> str:
@@ -51,16 +59,34 @@ def _ends_a_list(numbers: list[re.Match[str]]) -> bool:
     return len(numbers) == 3 and all(_PUNCTUATION.fullmatch(_between(*pair)) for pair in pairwise(numbers))
 
 
+def _without_its_noun(between: str, later: re.Match[str]) -> str:
+    """Drop what the earlier number counts, unless the later counts something else and so may be a conversion."""
+    if not (noun := _NOUN.match(between)):
+        return between
+    after, rest = without_commands(_after(later)), between[noun.end() :]
+    is_bare = not (_NOUN.match(after) or later["currency"] or later["percent"])
+    is_a_guess = re.search(r"\bor (?:maybe|perhaps|possibly)\b", rest)
+    return rest if after.startswith(noun[0]) or is_bare or is_a_guess else between
+
+
 def _offered_together(earlier: re.Match[str], later: re.Match[str]) -> bool:
     between = _between(earlier, later)
-    if word := re.match(r" ([^\W\d]+)", without_commands(_after(later))):
-        # "5 pens or 6 pens" offers two, but "2 hours or 120 minutes" and "On day 3, 42 remain" do not.
-        rest = between.removeprefix(f" {word[1]}")
-        return is_only_an_alternative(rest) or between == " and " or (rest != between and rest.strip() in (",", ";"))
+    rest = _without_its_noun(between, later)
+    if re.match(r"[ ,(]*or\b", rest) and rest != between and is_only_an_alternative(rest):
+        return True
+    word = re.match(r" [^\W\d]+", without_commands(_after(later)))
     if _DECLARATION.search(_before(earlier)) and _DECLARATION.search(between):
-        return not re.search(r"\w", re.sub(r"(?i)\b(?:the|final|answer|is|A)\b", "", between))
-    is_alone_on_its_line = _before(earlier)[-1:] in ("", "\n") and between.isspace()
-    return is_alone_on_its_line or bool(_LIST_SEPARATOR.fullmatch(between)) or is_only_an_alternative(between)
+        said = re.sub(r"(?i)\b(?:the|final|answer|is|A)\b", "", between.removeprefix(word[0] if word else ""))
+        if not re.search(r"\w", said) or is_only_an_alternative(said):
+            return True
+    if word:
+        # "5 pens or 6 pens" offers two, but "2 hours or 120 minutes" and "On day 3, 42 remain" do not.
+        rest = between.removeprefix(word[0])
+        return is_only_an_alternative(rest) or between == " and " or (rest != between and rest.strip() in (",", ";"))
+    is_alone_on_its_line = re.search(r"(?:^|\n)(?:[-*•] )?\Z", _before(earlier)) and re.fullmatch(
+        r"\s+(?:[-*•] )?", between
+    )
+    return bool(is_alone_on_its_line or _LIST_SEPARATOR.fullmatch(between)) or is_only_an_alternative(between)
 
 
 def final_numbers(text: str) -> Iterator[Quantity | None]:

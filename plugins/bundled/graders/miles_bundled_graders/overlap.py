@@ -23,9 +23,16 @@ def _is_punctuation(character: str) -> bool:
     return character in string.punctuation or unicodedata.category(character).startswith("P")
 
 
+def _without_punctuation(token: str) -> str:
+    """The signs of `C++`, `C#` and `A-` are what tells them apart."""
+    if signed := re.fullmatch(r"\W*((?:[a-z]|ab)(?:\+\+?|#|-))[^\w+#-]*", token):
+        return signed[1]
+    return "".join(character for character in token if not _is_punctuation(character))
+
+
 def _plain_words(text: str) -> list[object]:
     tokens = without_commands(text).casefold().split()
-    words = ("".join(character for character in token if not _is_punctuation(character)) for token in tokens)
+    words = map(_without_punctuation, tokens)
     return [NUMBER_WORDS.get(word, word) for word in words if word]
 
 
@@ -44,7 +51,7 @@ def _words(text: str) -> list[object]:
 
 def _offers_several(answer: str, label: str) -> bool:
     """Two items may be one answer, as in `Paris, France`, unless they are numbers."""
-    if _ALTERNATIVE.search(answer.replace("Or ", "or ")) and not _ALTERNATIVE.search(label.casefold()):
+    if _ALTERNATIVE.search(re.sub(r"\bO[rR] ", "or ", answer)) and not _ALTERNATIVE.search(label.casefold()):
         return True
     given, wanted = _words(answer), _words(label)
     if len(set(given)) > len(wanted) and not any(isinstance(word, str) and word != "and" for word in given):
@@ -58,7 +65,7 @@ def word_f1(answer: str, label: str) -> float:
     answer, label = tidy(answer), tidy(label)
     ours, theirs = quantity(label), quantity(answer)
     # A number has no partly right value. Words beside it, as in `5 Main Street`, count by their overlap.
-    if ours and theirs and not any(each.unit and each.unit.words for each in (ours, theirs)):
+    if ours and theirs and not any(each.unit and not each.unit.dimension for each in (ours, theirs)):
         return float(ours.equals(theirs))
     given, wanted = _words(answer), _words(label)
     if given in _ALL_OR_NOTHING or wanted in _ALL_OR_NOTHING or _offers_several(answer, label):

@@ -9,6 +9,7 @@ from miles_bundled_graders.units import Unit, leading_unit, whole_unit
 
 _MOST_DIGITS = 10_000
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_CHINESE_SCALES = {"万": 10**4, "亿": 10**8}
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 NUMBER_WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())} | {
@@ -24,13 +25,14 @@ _DECIMAL = (
 _EXPONENT = r" ?\^ ?(?:\{ ?[-+]?[0-9]+ ?\}|\([-+]?[0-9]+\)|[-+]?[0-9]+(?![0-9]|\.[0-9]))"
 _TERM = rf"(?:{_DECIMAL})(?:[eE][-+]?[0-9]+| ?[*x] ?10{_EXPONENT}|{_EXPONENT})?"
 _TERM_PARTS = re.compile(rf"(?P<decimal>{_DECIMAL})(?P<times_ten>[eE]| ?[*x] ?10)?(?P<exponent>.*)")
-# A dash after an operand is a subtraction or a range, not a sign.
+# A dash after an operand is a subtraction or a range, not a sign. Chinese and Japanese put no space before a sign.
 NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)\]}%])[-+]|\b(?:[Nn]egative) )?(?P<currency>[$€£] ?)?(?P<late_sign>(?<=[$€£])-)?"
+    r"(?P<sign>(?:(?<![\w)\]}%])|(?<=[\u3040-\u9fff]))[-+]|\b[Nn]egative |(?<=\bis )minus |(?:(?<==)|(?<== ))- )?"
+    r"(?P<currency>[$€£] ?)?(?P<late_sign>(?<=[$€£])-)?"
     r"(?:(?P<whole>[0-9]+)(?= ?\\frac ?\{[0-9]+\} ?\{[0-9]+\}| [0-9]+/[0-9]) ?)?"
     rf"(?:\\frac ?\{{ ?(?P<top>-?{_TERM}) ?\}} ?\{{ ?(?P<bottom>-?{_TERM}) ?\}}"
     rf"|(?P<term>{_TERM})(?: ?/ ?(?P<divisor>-?{_TERM}))?)"
-    rf"(?: ?(?:\\text ?\{{ ?)?(?P<scale>(?:(?:{'|'.join(_SCALES)})\b ?)+)(?<! )(?: ?\}})?)?"
+    rf"(?: ?(?:\\text ?\{{ ?)?(?P<scale>(?:(?ai:{'|'.join(_SCALES)})\b ?|[万亿])+)(?<! )(?: ?\}})?)?"
     r"(?P<percent> ?%| ?\\text ?\{ ?(?:%|percent) ?\}| per ?cent\b)?"
 )
 PRINTED_FLOAT = re.compile(r"-?(?:0\.0*[1-9][0-9]{14,16}|(?=[0-9.]{16,18}$)[1-9][0-9]{0,5}\.[0-9]+)")
@@ -75,10 +77,10 @@ def number_at(match: re.Match[str]) -> Fraction | None:
         number += int(match["whole"] or 0)
     except (ArithmeticError, ValueError):
         return None
-    if len(scales := (match["scale"] or "").split()) > len(_SCALES):
+    if len(scales := re.findall("[a-z]+|[万亿]", (match["scale"] or "").lower())) > len(_SCALES):
         return None
     for scale in scales:
-        number *= _SCALES[scale]
+        number *= (_SCALES | _CHINESE_SCALES)[scale]
     return -number if match["late_sign"] or match["sign"] not in (None, "+") else number
 
 

@@ -61,13 +61,28 @@ def _items(text: str, groups_digits: bool, is_enclosed: bool = False) -> tuple[S
         if not re.search(",[^ ]", joined) and ("," in joined or not is_enclosed):
             text = joined
     items = list[Structure | str]()
-    for part in _split(text, _SEPARATOR)[0]:
+    parts, separators = _split(text, _SEPARATOR)
+    for part in parts:
         if re.search(r"\\(?:pm|mp)(?![a-z])", part) and not part.startswith(r"\{"):
             for upper, lower in ("+-", "-+"):
                 items.append(_item(re.sub(r"\\mp(?![a-z])", lower, re.sub(r"\\pm(?![a-z])", upper, part))))
         else:
             items.append(_item(part))
+    if len(items) == 2 and separators and separators[0].endswith("and"):
+        return _between_bounds(*items) or tuple(items)
     return tuple(items)
+
+
+def _between_bounds(first: Structure | str, second: Structure | str) -> tuple[Structure] | None:
+    """Read `x > 1 and x < 3` as `1 < x < 3`, since a list would be their union."""
+    for low, high in ((first, second), (second, first)):
+        if not (isinstance(low, Structure) and isinstance(high, Structure)):
+            break
+        signs = low.signs + high.signs
+        are_bounds = len(low.signs) == len(high.signs) == 1 and set(signs) <= {"<", "≤"}
+        if are_bounds and low.items[1] == high.items[0] and _VARIABLE.fullmatch(str(high.items[0])):
+            return (Structure("relation", low.items + high.items[1:], signs),)
+    return None
 
 
 def _item(text: str) -> Structure | str:
@@ -75,6 +90,8 @@ def _item(text: str) -> Structure | str:
     if signs:
         return _relation(sides, [_SPELLINGS.get(sign, sign) for sign in signs])
     (text,) = sides
+    if dressed := re.fullmatch(r"(?:\\text ?)?\{([^{}]*[=<>≤≥][^{}]*)\}", text):
+        return structure(dressed[1])
     if matrix := _MATRIX.fullmatch(text):
         rows = [row.split("&") for row in matrix[1].split("\\\\") if row.strip()]
         return Structure("matrix", tuple(Structure("()", tuple(map(structure, row))) for row in rows))

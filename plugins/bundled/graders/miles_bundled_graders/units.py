@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 _MOST_CHARACTERS = 200
@@ -11,7 +11,7 @@ _METRIC = [
     ("m", "meter metre", "length", "1"),
     ("g", "gram", "mass", "1"),
     ("s", "second", "time", "1"),
-    ("L l", "liter litre", "volume", "1"),
+    ("L l", "liter litre", "volume", "0.001"),
     ("J", "joule", "energy", "1"),
     ("eV", "electronvolt", "energy", "1.602176634e-19"),
     ("cal", "calorie", "energy", "4.184"),
@@ -33,7 +33,7 @@ _OTHERS = [
     ("Å", "angstrom", "length", "1e-10"),
     ("oz", "ounce", "mass", "28.349523125"),
     ("lb lbs £", "pound", "mass", "453.59237"),
-    ("gal", "gallon", "volume", "3.785411784"),
+    ("gal", "gallon", "volume", "0.003785411784"),
     ("sec", "secs", "time", "1"),
     ("min mins", "minute", "time", "60"),
     ("h hr hrs", "hour", "time", "3600"),
@@ -75,11 +75,13 @@ _POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cubed": 3}
 _NO_UNIT = re.compile(
     r"\b(?:or|and|not|maybe|perhaps|least|most|than|plus|minus|over|squared|cubed|factorial|root|half|halves"
     r"|thirds?|quarters?|(?!months|lengths|paths)\w+ths|\w*illions?|hundreds?|thousands?|repeating"
-    r"|one|two|three|four|five|six|seven|eight|nine|ten|sqrt|sinh?|cosh?|tanh?|cot|log|arc(?:sin|cos|tan))\b",
+    r"|one|two|three|four|five|six|seven|eight|nine|ten|pi|lakhs?|crores?|sqrt|sinh?|cosh?|tanh?|cot|log|arc(?:sin|cos|tan))\b",
     re.IGNORECASE,
 )
 # Other runs of letters, such as `xy` and `abc`, are products.
 _WORD = re.compile(r"(?=.*[aeiou])[a-z]{4,}|[^aeiou][aeiou][^aeiou]|of|the|[^\x00-\x7f\u0370-\u03ff]+", re.IGNORECASE)
+# These spell units too, as in `6m` and `2 m g h`.
+_VARIABLES = re.compile(r"[a-zA-Z](?:\^.*)?| ?[a-z](?: [a-z])+")
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ class Unit:
     words: frozenset[str] = frozenset()
 
     def converts_to(self, other: "Unit") -> bool:
-        return self.dimension == other.dimension and bool(self.dimension or self.words & other.words)
+        """Words may be left out but not changed, so `red balls` are `balls`, and not `blue balls`."""
+        return self.dimension == other.dimension and (self.words <= other.words or other.words <= self.words)
 
 
 def leading_unit(text: str) -> tuple[Unit | None, str]:
@@ -104,7 +107,8 @@ def leading_unit(text: str) -> tuple[Unit | None, str]:
         if name not in _KNOWN or (name == "in" and re.match(" +[a-z]", text[part.end() :])):
             break
         power = int(part[4] or _POWERS.get(part[2] or part[5], 1)) * (-1 if part[1] else 1)
-        powers[_KNOWN[name][0]] += power
+        dimension, times = ("length", 3) if _KNOWN[name][0] == "volume" else (_KNOWN[name][0], 1)
+        powers[dimension] += power * times
         size, end = size * _KNOWN[name][1] ** power, part.end()
     return Unit(frozenset(powers.items()), size) if end else None, text[end:].strip()
 
@@ -115,11 +119,20 @@ def whole_unit(text: str) -> Unit | None:
         return None
     unit, rest = leading_unit(text)
     if not rest:
-        return None if re.fullmatch(r"[a-zA-Z](?:\^.*)?", text) else unit
+        return None if _VARIABLES.fullmatch(text) else unit
     words = re.findall(r"[^\W\d_]+", rest)
     if not words or _NO_UNIT.search(rest) or not re.fullmatch(r"(?:[^\W\d_]|[ /']|-(?=[a-z])|[\^_] *-?[0-9])+", rest):
         return None
     is_upright = not re.search(r"[a-zA-Z]", re.sub(r"\\text ?\{[^{}]*\}", "", text))
     if not is_upright and not all(_WORD.fullmatch(word) or (len(word) > 1 and word in _KNOWN) for word in words):
         return None
-    return unit or Unit(words=frozenset(re.sub("e?s$|e$", "", word.casefold()) for word in words))
+    unit = unit or Unit()
+    if unit.dimension and re.fullmatch("/ *[a-zA-Z]{1,2}", rest):
+        # An unknown symbol still changes the dimension: N/C is not N.
+        return replace(unit, dimension=unit.dimension | {(words[0], -1)})
+    return replace(unit, words=frozenset(map(_stem, words)))
+
+
+def _stem(word: str) -> str:
+    """A symbol keeps its case, as mA is not MA."""
+    return word if len(word) <= 2 else re.sub("e?s$|e$", "", word.casefold())

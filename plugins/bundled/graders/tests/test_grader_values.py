@@ -317,6 +317,106 @@ def test_the_last_number_is_read_whole(paid, name):
     assert paid(name, [(5, response) for response in right + wrong]) == [(5, response) for response in right]
 
 
+def test_notation_changes_no_value_and_the_words_beside_one_may(paid):
+    same = table(r"""
+        5  \mathbf{x = 5}  \text{x = 5}  \large 5  \mathsf{5}  \texttt{5}  5\text{.}
+        \frac13  0.\bar3  0.\overline3  0.\dot{3}  \nicefrac{1}{3}
+        \frac17  0.\dot{1}4285\dot{7}
+        (1, 3)  x > 1 \text{ and } x < 3  x < 3 \text{ and } 1 < x
+        (1, 2)  \begin{pmatrix} 1 \\[6pt] 2 \end{pmatrix}
+        20000  2万  20 Thousand
+        1 \text{ L}  1000 \text{ cm}^3
+        5 \text{ balls}  5 \text{ red balls}
+        2 m g h  2hgm
+    """)
+    different = table(r"""
+        x < 1 \text{ or } x > 3  x < 1 \text{ and } x > 3
+        2  2万  2 Million  2 m g  2 \text{ pi}
+        \frac12  \frac{1}{2} m g h
+        5 \text{ red balls}  5 \text{ blue balls}
+        5 \text{ km north}  5 \text{ km south}
+        6 \text{ a.m.}  6 \text{ p.m.}
+        5 \text{ MB}  5 \text{ Mb}
+        5 \text{ N/C}  5 \text{ N}
+        ABC  ACB
+    """)
+    assert unpaid(paid, "math", boxed(equal_pairs(same))) == []
+    assert paid("math", boxed(equal_pairs(different))) == []
+
+
+def test_the_last_number_keeps_its_sign_and_its_scale(paid):
+    negative = ["答案是-18", "It is minus 18", "x = - 18"]
+    others = ["-(18)", r"\boxed{18!}", "not 18", "18 and a half", "18 thousandths", "$18 Million", "$18B", "18万"]
+    assert unpaid(paid, "gsm8k", [(-18, reply) for reply in negative]) == []
+    assert paid("gsm8k", [(18, reply) for reply in [*negative, *others, "20 minus 18", "from 10 to 18"]]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "settled", "several"),
+    [
+        (
+            "gsm8k",
+            18,
+            ["It dropped from $20 to $18.", "1.5 dozen or 18", "The answer is 17 no wait the answer is 18"],
+            [
+                "17 apples or 18",
+                "17 red apples or 18 red apples",
+                "17 apples, or maybe 18 pears",
+                "The answer is 17 or the answer is 18",
+                "The answer is 17 apples. The answer is 18 apples.",
+                "17 or, if you count Sunday, 18",
+                "- 16\n- 17\n- 18",
+                "17、18",
+                "17还是18",
+            ],
+        ),
+        (
+            "dapo",
+            42,
+            [
+                "Answer: *42*",
+                'Answer: "42"',
+                "答案：42",
+                "Final Answer: The final answer is $42$. I hope it is correct.",
+                "Let me check the answer: 6*7 is right.\nAnswer: 42",
+                r"It is \boxed{42}, in a \boxed{} as asked.",
+                r"\boxed{41}, but if we recount, the correct value is \boxed{42}",
+            ],
+            [
+                r"\boxed{41} (not sure) \boxed{42}",
+                r"\boxed{41} or, if I made a mistake, \boxed{42}",
+                r"If zero counts then \boxed{41}; if not then \boxed{42}",
+                r"\boxed{42} apples or 41 apples",
+                r"\boxed{42}, 41, 40",
+            ],
+        ),
+        (
+            "gpqa",
+            "B",
+            [
+                '{"answer": "B"}',
+                "答案是B",
+                "I'd go with B.",
+                "The answer is therefore B.",
+                "The answer is B. A is correct, so it is not the false statement.",
+            ],
+            [
+                "Answer: B) neon, C) gold",
+                "Answer: B or gold",
+                "Answer: B) gold",
+                "Answer: B and C are correct",
+                "The answer is B. However, C is also correct.",
+                "It is not neon.",
+            ],
+        ),
+        ("f1", "C++", ["C++."], ["C#", "C", "C++ OR Java"]),
+    ],
+)
+def test_a_reply_in_prose_is_paid_only_for_one_answer(paid, name, label, settled, several):
+    pairs = [(label, reply) for reply in settled + several]
+    assert paid(name, pairs, least=0.01, choices=["iron", "neon", "gold"]) == pairs[: len(settled)]
+
+
 def test_f1_pays_nothing_for_alternatives(paid):
     hedges = ["Lyon or Paris", "Answer: Paris, Lyon, Nice", "Answer: Lyon\nAnswer: Paris"]
     pairs = [("Paris", "Paris, France"), ("Trick or Treat", "trick or treat"), *(("Paris", each) for each in hedges)]
