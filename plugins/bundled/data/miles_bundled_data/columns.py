@@ -9,7 +9,15 @@ from loguru import logger
 from miles_bundled_data.conventions import whole_prompt, with_schemas_decoded, with_usual_roles
 from miles_bundled_data.formats.decimals import with_decimal_point
 from miles_bundled_data.formats.row import Notation, Row, folded
-from miles_bundled_data.nested import Chat, chat_or_same, checked_prompt, from_text, holds_something, names_media
+from miles_bundled_data.nested import (
+    Chat,
+    chat_or_same,
+    checked_prompt,
+    from_text,
+    holds_something,
+    is_missing,
+    names_media,
+)
 from miles_bundled_data.settings import INPUT_KEYS, LABEL_KEYS, METADATA_KEYS, SHAREGPT_KEYS, DataSettings
 from miles_core import InputError
 
@@ -252,7 +260,7 @@ def _use_decimal_points(example: Example, notations: dict[str, Notation], layout
 def _nested(value: Any, kind: type, wanted: str) -> Any:
     if isinstance(value, str):
         value = from_text(value) if value.strip() else None
-    if value is None or value is _MISSING:
+    if is_missing(value) or value is _MISSING:
         return kind()
     if not isinstance(value, kind):
         raise ValueError(f"must be {wanted}, not {value!r:.80}")

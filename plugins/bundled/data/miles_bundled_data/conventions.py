@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from miles_bundled_data.nested import OTHER_ROLES, Chat, Message, checked_prompt, from_text
+from miles_bundled_data.nested import OTHER_ROLES, Chat, Message, checked_prompt, from_text, is_missing
 
 
 def with_usual_roles(chat: Chat) -> Chat:
@@ -52,7 +52,11 @@ def with_schemas_decoded(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def whole_prompt(prompt: str | Chat, companions: dict[str, Any], as_chat: bool) -> str | Chat:
     """Join the prompt with what Alpaca's and ShareGPT's rows keep in columns beside it. It may raise ValueError."""
-    given = {name: value for name, value in companions.items() if value not in (None, []) and str(value).strip()}
+    given = {
+        name: value
+        for name, value in companions.items()
+        if not is_missing(value) and value != [] and str(value).strip()
+    }
     texts = {name: _text(value) for name, value in given.items() if name != "history"}
     system = [{"role": "system", "content": texts["system"]}] if "system" in texts else []
     if not isinstance(prompt, str):

@@ -2,8 +2,10 @@
 
 import ast
 import json
+import math
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Any, cast
 
 from miles_bundled_data.formats.json_rows import DECODER
@@ -13,17 +15,19 @@ Message = dict[str, Any]
 Chat = list[Message]
 OTHER_ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "ai", "bot"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
 _SPEAKERS = _ROLES | {*OTHER_ROLES, "function_call"}
 _MEDIA = re.compile(
-    r"(decoded_)?(image|img|audio|video)s?(_?(url|path|file|bytes|base64|[0-9]+)s?)?|multi_?modal_(inputs|data)"
+    r"((decoded|input|question|problem|prompt)_)?(image|img|picture|photo|audio|video)s?"
+    r"(_?(url|path|file|filename|bytes|base64|[0-9]+)s?)?|multi_?modal_(inputs|data)"
 )
 _CHAT_AS_TEXT = re.compile(
     r"""\s*\[\s*\{\s*["'](?:(?:role|content)["']\s*:|from["']\s*:\s*["']\w+["']\s*,\s*["']value["'])"""
 )
+_OBJECTS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']""")
 # Python takes `['a' 'b']`, as numpy prints it, for one text.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _TEXTS = re.compile(rf"""{_QUOTED}(?P<runs_on>\s*["'])?""")
@@ -46,7 +50,25 @@ def from_text(text: str) -> Any:
 
 
 def chat_or_same(value: Any) -> Any:
-    return from_text(value) if type(value) is str and _CHAT_AS_TEXT.match(value) else value
+    if type(value) is not str or not _OBJECTS_AS_TEXT.match(value):
+        return value
+    if _CHAT_AS_TEXT.match(value):
+        return from_text(value)
+    # A message's keys may come in any order, but other lists of objects are text.
+    with suppress(ValueError):
+        first = (chat := from_text(value))[0]
+        if isinstance(first, dict) and ({"role", "content"} <= first.keys() or _is_from_a_speaker(first)):
+            return chat
+    return value
+
+
+def _is_from_a_speaker(turn: dict[str, Any]) -> bool:
+    return "value" in turn and _tidied(str(turn.get("from"))) in _SPEAKERS
+
+
+def is_missing(value: Any) -> bool:
+    """A missing value that has passed through pandas is NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def checked_prompt(value: Any) -> str | Chat:
@@ -76,7 +98,9 @@ def holds_something(value: Any) -> bool:
     """A table spells an empty value in several ways."""
     if isinstance(value, list):
         return any(map(holds_something, value))
-    return value.strip() not in ("", "[]", "{}", "null", "None") if isinstance(value, str) else value not in (None, {})
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]", "{}", "null", "None")
+    return not is_missing(value) and value != {}
 
 
 def _tidied(role: str) -> str:

@@ -295,3 +295,30 @@ def test_a_checkpoint_of_rows_that_were_read_as_written_resumes(source_of, rows,
     source_of(rows, changes).load_state_dict(resumed.state_dict())
     with pytest.raises(InputError, match="give other tokens"):
         source_of(rows, changes).load_state_dict(resumed.state_dict() | {"rendering": [0, "other"]})
+
+
+@pytest.mark.parametrize("cell", ["2,5 Kilometer", "R$ 2,50", "CHF 2,50", "2,5 zł", "2,5 m^2", "-€2,5", "1,5·10^3"])
+def test_a_decimal_comma_is_read_beside_any_unit_or_currency(cell):
+    assert examples(f"prompt;label\nq;{cell}\n")[0].label == cell.replace(",", ".")
+
+
+def test_the_nan_of_pandas_is_a_missing_value():
+    missing = dict.fromkeys(("input", "system", "history", "image", "metadata"), float("nan"))
+    assert examples([{"instruction": "q", "output": "a"} | missing])[0].content == "q"
+
+
+@pytest.mark.parametrize("turn", [{"value": "q", "from": "human"}, {"name": "Al", "role": "user", "content": "q"}])
+def test_a_chat_in_a_cell_may_have_its_keys_in_any_order(turn):
+    chat, text = examples(f'prompt,label\n"{[turn]}",1\n"{[{"value": 1}]}",1\n')
+    assert (chat.content[0]["role"], chat.content[0]["content"], text.content) == ("user", "q", "[{'value': 1}]")
+
+
+@pytest.mark.parametrize("role", ["model", "AI", "bot"])
+def test_other_names_of_the_assistant_are_its_turns(role):
+    assert examples([{"messages": [said("user", "q"), said(role, "a")]}])[0].content[1]["role"] == "assistant"
+
+
+@pytest.mark.parametrize("column", ["picture", "question_image", "image_filename"])
+def test_an_image_under_another_usual_name_is_refused(column):
+    with pytest.raises(InputError, match="only text"):
+        examples([{"prompt": "q", "label": 1, column: "a.png"}])

@@ -8,13 +8,14 @@ from contextlib import closing
 from miles_bundled_data.formats.row import Notation, Row
 from miles_bundled_data.formats.store import RowStore
 
-# With a sign, an exponent, and a currency or short unit, if it has them.
+# With a sign, an exponent, and a currency or a unit of one word, if it has them.
 _NUMBER = (
-    r"\s*(?P<start>(?:[$€£]\s?|[a-zA-Z]\s?=\s?)?[-+\u2212]?)"
+    r"\s*(?P<start>[-\u2212]?(?:[A-Z]{{0,2}}[$€£¥₹₽₺]\s?|(?:CHF|EUR|USD|GBP)\s?)|[a-zA-Z]\s?=\s?|)(?P<sign>[-+\u2212]?)"
     r"(?P<whole>[0-9]*|[1-9][0-9]{{0,2}}"
     r"(?P<groups>[{thousands} '\u2019\xa0\u202f])[0-9]{{3}}(?:(?P=groups)[0-9]{{3}})*)"
     r"(?:[{mark}](?P<fraction>[0-9]+))?(?<=[0-9])"
-    r"(?P<end>(?:[eE][-+]?[0-9]+)?(?:\s?[%$€£°µa-zA-Z][a-zA-Z/²³]{{0,7}})?)\s*"
+    r"(?P<end>(?:[eE][-+]?[0-9]+|\s?[*x·\u00d7]\s?10\^\{{?-?[0-9]+\}}?)?"
+    r"(?:\s?(?:[%‰$€£¥₹₽₺°]|[^\W\d_])(?:[^\W\d_]|[/°]|\^-?[0-9]){{0,15}}\.?)?)\s*"
 )
 _WITH_COMMA = re.compile(_NUMBER.format(mark=",", thousands="."))
 _WITH_POINT = re.compile(_NUMBER.format(mark=".", thousands=","))
@@ -67,4 +68,4 @@ def with_decimal_point(cell: str, notation: Notation) -> str:
             "more or fewer than three digits, as in 1200 and 1.2000"
         )
     fraction = f".{number['fraction']}" if number["fraction"] else ""
-    return f"{number['start']}{re.sub('[^0-9]', '', number['whole']) or 0}{fraction}{number['end']}"
+    return f"{number['start']}{number['sign']}{re.sub('[^0-9]', '', number['whole']) or 0}{fraction}{number['end']}"
