@@ -71,7 +71,7 @@ class AgentEpisodes:
                 with self._verdicts.keeping_losses(episode, session):
                     async with (endpoint := Endpoint(chat)).serving():
                         error = await self._run_agent(endpoint, episode, session)
-                    await self._settle(episode, endpoint, session, error)
+                    await self._settle(episode, endpoint, session, error, chat.turns)
         fault = session and session.fault
         ending = fault.ending if isinstance(fault, Forfeit) else endpoint.cap or "by_agent"
         episode.status = "truncated" if isinstance(fault, CapHit) or endpoint.cap else "completed"
@@ -104,7 +104,7 @@ class AgentEpisodes:
         return error
 
     async def _settle(
-        self, episode: Episode, endpoint: Endpoint, session: Session | None, error: BaseException | None
+        self, episode: Episode, endpoint: Endpoint, session: Session | None, error: BaseException | None, turns: int
     ) -> None:
         if not episode.sampled_tokens:
             raise _reported(AgentFailed, endpoint, error)
@@ -128,7 +128,7 @@ class AgentEpisodes:
             with suppress(Forfeit):
                 if not session.done:
                     await self._actions.finish(session)
-            self._verdicts.give(episode, session, has_missed_turns=endpoint.cap in ("tokens", "context"))
+            self._verdicts.give(episode, session, turns if endpoint.cap == "turns" else None)
         elif endpoint.cap and (error is not None or not self._verdicts.has_other_rewards(episode)):
             self._verdicts.forfeit(episode, None, f"the agent gave no reward after the cap {endpoint.cap}")
 

@@ -34,12 +34,11 @@ class EnvironmentEpisodes:
         """Play and score the episode, and return why it ended."""
         try:
             ending = await self._converse(chat, opening_of(episode), session)
-            has_missed_turns = ending != "by_agent" and (ending != "turns" or session.actions < chat.turns)
             if not session.done:
                 await self._actions.finish(session)
         except Forfeit as forfeit:
-            session.fault, ending, has_missed_turns = forfeit, forfeit.ending, True
-        self._verdicts.give(episode, session, has_missed_turns)
+            session.fault, ending = forfeit, forfeit.ending
+        self._verdicts.give(episode, session, chat.turns if ending == "turns" else None)
         return ending
 
     async def _converse(self, chat: Chat, messages: list[Message], session: Session) -> str:

@@ -18,8 +18,11 @@ class Verdicts:
         """The default reward, `by_row`, grades only the rows that name a grader."""
         return self._has_chosen_rewards or bool(episode.prompt.metadata.get("rm_type"))
 
-    def give(self, episode: Episode, session: Session, has_missed_turns: bool = False) -> None:
-        """Score the episode by its environment. An error that is the verdict is raised, for the core to show."""
+    def give(self, episode: Episode, session: Session, turns_allowed: int | None = None) -> None:
+        """Score the episode by its environment. An error that is the verdict is raised, for the core to show.
+
+        `turns_allowed` is given if the cap on turns ended the episode.
+        """
         if isinstance(session.fault, Forfeit):
             return self.forfeit(episode, session, str(session.fault))
         if session.fault is not None:
@@ -31,9 +34,9 @@ class Verdicts:
             raise ActionFailed("the environment finished without any reward, and no reward is chosen (--rm-type)")
         elif earned is None:
             self.forfeit(episode, session, "the agent stopped before any reward")
-        elif earned <= 0 and has_missed_turns and not session.done:
+        elif earned <= 0 and not session.done and (turns_allowed is None or session.actions < turns_allowed):
             # Where steps or defeats cost something, missing turns would beat playing them.
-            self.forfeit(episode, session, "the agent reached a cap without playing all its turns")
+            self.forfeit(episode, session, "the agent left the game without playing all its turns")
         else:
             episode.reward = earned
 

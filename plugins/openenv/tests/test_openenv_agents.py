@@ -252,6 +252,17 @@ def test_an_illegal_move_counts_even_if_the_agent_catches_it(url):
     assert [episode.reward for episode in played] == [0, None, 1]
 
 
+def test_an_agent_that_quits_or_wastes_its_turns_does_not_beat_losing(url):
+    async def agent(client, session, **_):
+        while not session.done and (move := await ask(client)) != "quit":
+            with suppress(InvalidAction):
+                await session.step({"message": move})
+
+    settings = {"openenv_server.url": f"{url}/adding", "chat.max_turns": 2}
+    played = score_agent(agent, ["0", "quit"], ["0", "x" * 21], ["0", "0"], ["-2", "stop"], **settings)
+    assert [episode.reward for episode in played] == [-2, -2, 0, -2]
+
+
 def test_an_agent_cannot_hide_the_engines_failure():
     async def forgiving(client, **_):
         try:

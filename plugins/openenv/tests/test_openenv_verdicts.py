@@ -107,3 +107,12 @@ def test_code_that_ends_its_own_server_is_a_wrong_answer(code):
     with episodes({"bubblewrap.app": "small_environments.python", "chat.max_turns": 3}) as part:
         (episode,) = scored(part, ["pass", code])
     assert (episode.reward, episode.metadata.get("ending")) == (0, "error")
+
+
+def number_or_quit(reply):
+    return None if reply.text == "quit" else {"message": reply.text}
+
+
+def test_quitting_before_a_defeat_does_not_beat_it(url):
+    with episodes({"openenv_server.url": f"{url}/adding", "openenv.action_path": f"{__name__}.number_or_quit"}) as part:
+        assert rewards(part, ["0", "quit"], ["-0.5", "quit"], ["1", "quit"], LOSING) == [-2, -2, 1, -2]
