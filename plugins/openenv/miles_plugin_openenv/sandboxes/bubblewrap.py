@@ -172,7 +172,7 @@ def _source_of(app: str) -> dict[str, str]:
 
 
 class TerminalServer:
-    """This is one trusted server, which holds the tests and gives each session an enclosure for the agent's commands."""
+    """This one trusted server holds the tests, and gives each session an enclosure for the agent's commands."""
 
     def __init__(self, settings: BubblewrapSettings, limits: Limits, capacity: int) -> None:
         assert settings.tasks is not None
