@@ -7,6 +7,7 @@ import pytest
 import torch
 from gradients import TEMPERATURE
 from runs import plugin, plugin_with
+from safetensors.torch import load_file, save_file
 from tiny_models import make_model
 
 from miles_core import InputError, ModelSource, PluginError, Provider, Role, RolePlan, TokenLoss, setting
@@ -112,7 +113,12 @@ def test_a_role_that_learns_does_so_once_a_step_and_keeps_its_state(train):
     ("members", "name", "error", "problem"),
     [
         ({"provides": ("reward",)}, "entropy", InputError, "input 'reward', which every sequence has"),
-        ({"provides": ("values",)}, "entropy", InputError, "input 'values', as does the role 'critic'"),
+        (
+            {"score": lambda _, __, all, ___: [own.mask / 0 for own in all]},
+            "places",
+            PluginError,
+            "places are not finite",
+        ),
         ({}, "place", InputError, "unknown input 'place'. Did you mean places?"),
         ({"plan": lambda *_: None}, "places", InputError, "is idle in this run"),
         ({"score": lambda _, __, all, ___: [torch.zeros(99)] * len(all)}, "places", PluginError, "a row for each"),
@@ -122,6 +128,47 @@ def test_a_role_that_learns_does_so_once_a_step_and_keeps_its_state(train):
 def test_a_faulty_role_is_named(train, members, name, error, problem):
     with pytest.raises(error, match=re.escape(problem)):
         train(None, plugin("role", type("Faulty", (Places,), members)()), reading(name, []))
+
+
+def test_a_role_takes_an_input_over_from_a_bundled_one_but_not_from_another_plugin(train):
+    class Remote(Role):
+        provides = ("teacher_logprobs",)
+
+        def score(self, trainer, sequences, name):
+            return [sequence.rollout_logprobs - 0.25 for sequence in sequences]
+
+    remote = plugin_with(miles_model=lambda: Provider("remote", Remote, slot="role", default=True))
+    assert train({"opd.enabled": True}, remote).column("train/opd_reverse_kl") == pytest.approx([0.25] * 2, abs=1e-4)
+    with pytest.raises(InputError, match="input 'teacher_logprobs', as does the role 'remote'"):
+        train({"opd.enabled": True}, remote, plugin("role", Remote()))
+
+
+def test_a_role_keeps_tensors_of_its_own_in_checkpoints(train):
+    class Summing(Role):
+        def plan(self, inputs):
+            return RolePlan()
+
+        def start(self, trainer):
+            self.total = torch.zeros(())
+
+        def learn(self, trainer, step):
+            self.total += step.step
+            return {"summing/total": self.total}
+
+        def state_dict(self):
+            return {"is_started": self.total is not None}
+
+        def load_state_dict(self, state): ...
+
+        def save(self, folder):
+            save_file({"total": self.total}, folder / "own.safetensors")
+
+        def load(self, folder):
+            self.total = load_file(folder / "own.safetensors")["total"].clone()
+
+    summing = plugin_with(miles_model=lambda: Provider("summing", Summing, slot="role", default=True))
+    run = train({"train.steps": 3, "run.load": train(None, summing).folder}, summing)
+    assert run.column("summing/total") == [1, 3, 6]
 
 
 class TestAnInputThatNeedsNoModel(RoleContract):

@@ -6,7 +6,7 @@ import torch
 from miles_bundled_algorithms.kl import kl_estimate
 from runs import episode_of, group_of, plugin, segment_of
 
-from miles_core import Group, InputError, PluginError, TokenLoss
+from miles_core import Group, InputError, PluginError, Shaping, TokenLoss
 from miles_core.config.schema import LossSettings, OptimizerSettings
 from miles_core.driver.context import Context
 from miles_core.training.learning_rate import learning_rate
@@ -184,3 +184,15 @@ def test_a_faulty_objective_is_named(objective_of, objective, problem):
 def test_learning_rates(changes, expected):
     settings = OptimizerSettings(lr=1.0, **changes)
     assert [learning_rate(settings, update, 4) for update in range(4)] == pytest.approx(expected)
+
+
+def test_a_shaping_may_inherit_its_protocol_and_have_one_method(train):
+    class Doubling(Shaping):
+        def rewards(self, sequences):
+            return [2 * sequence.reward for sequence in sequences]
+
+    plain = {"grpo.normalize": False, "train.steps": 1}
+    (doubled,), (single,) = (
+        train(plain, *own).column("train/grad_norm") for own in ([plugin("shaping", Doubling())], [])
+    )
+    assert doubled == pytest.approx(2 * single, rel=1e-4)

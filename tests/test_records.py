@@ -6,9 +6,20 @@ import pickle
 import numpy
 import pytest
 import torch
+from miles_bundled_torch.trainer import TorchTrainer
 from runs import episode_of, plugin, plugin_with
 
-from miles_core import Generation, Group, InputError, PluginError, Provider, Record, Segment, TrainingSequence
+from miles_core import (
+    Generation,
+    Group,
+    InputError,
+    MilesError,
+    PluginError,
+    Provider,
+    Record,
+    Segment,
+    TrainingSequence,
+)
 from miles_core.testing import ScriptedEngine
 
 RECORDING = {"plugins": ["recording_engine"]}
@@ -95,3 +106,17 @@ def test_a_record_is_a_copy_and_keeps_its_type_in_a_dump():
     (again,) = Group.from_dict(json.loads(json.dumps(Group(0, episode.prompt, [episode]).to_dict()))).episodes
     assert again == episode
     assert torch.equal(TrainingSequence(again, again.segments[0]).recorded("r"), torch.tensor([[1, 2], [3, 4]]).short())
+
+
+def test_rows_past_the_last_position_are_refused():
+    with pytest.raises(MilesError, match="rows up to position 6, but there are 3"):
+        Segment([1, 2]).append(reply_with(2, [10, 0, 0, 0], count=1))
+
+
+def test_a_trainer_that_reads_a_record_in_every_pass_resumes(train, monkeypatch):
+    def score(trainer, sequences, name, plain=TorchTrainer.score):
+        assert all(len(sequence.recorded("draw")) for sequence in sequences)
+        return plain(trainer, sequences, name)
+
+    monkeypatch.setattr(TorchTrainer, "score", score)
+    assert_every_row_arrived(train(RECORDING | {"train.steps": 3, "run.load": train(RECORDING).folder}))

@@ -1,7 +1,6 @@
 """Users' code cannot keep a run from stopping with a checkpoint, or its process from ending."""
 
 import asyncio
-import multiprocessing
 import os
 import pty
 import select
@@ -18,7 +17,7 @@ from processes import exit_status, started, wait_until
 from runs import Run, as_words, plugin
 
 STUCK = """
-import asyncio, concurrent.futures, pathlib, time
+import asyncio, concurrent.futures, os, pathlib, signal, time
 
 own_pool = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -27,6 +26,17 @@ def blocking(args, sample):
         pathlib.Path("stuck").touch()
         time.sleep(600)
     return sample.index % 2
+
+def with_time_limit(args, sample):
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        os.write(writing, b"running")
+        time.sleep(10)
+        os._exit(0)
+    os.close(writing)
+    os.read(reading, 1)
+    os.kill(child, signal.SIGTERM)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 async def in_threads(args, sample):
     if sample.index < 2:
@@ -144,18 +154,7 @@ def test_a_stop_breaks_off_a_reward_that_blocks_again_as_it_cleans_up(train):
     assert (run.checkpoints, any(outlasted)) == (["step-000001"], False)
 
 
-def test_a_process_that_a_reward_forks_can_be_terminated(train):
-    forks = multiprocessing.get_context("fork")
-
-    def with_time_limit(episode):
-        is_running = forks.Event()
-        child = forks.Process(target=lambda: (is_running.set(), time.sleep(60)))
-        child.start()
-        is_running.wait()
-        child.terminate()
-        child.join(10)
-        child.kill()
-        return child.exitcode
-
-    run = train({"train.steps": 1, "rollout.batch_size": 1}, plugin("reward", with_time_limit))
-    assert {sample["reward"] for sample in run.samples} == {-signal.SIGTERM}
+def test_a_process_that_a_reward_forks_can_be_terminated(words_for, tmp_path):
+    with started([*words_for("with_time_limit"), "--num-rollout", "1", "--rollout-batch-size", "1"]) as process:
+        assert exit_status(process) == 0
+    assert {sample["reward"] for sample in Run(tmp_path / "run").samples} == {-signal.SIGTERM}

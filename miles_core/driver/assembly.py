@@ -95,7 +95,8 @@ class Assembly:
         self.probe = Probe(self.controller, self.policy, self.publisher, self._sampling)
         for numerics in (own for own in parts.all("numerics") if implements(own.value, GapWatching)):
             self.controller.exactness = Exactness(numerics, self.probe.traces)
-        if self._loss and self._info:
+        # A trainer that reads records can score only what an engine has sampled.
+        if self._loss and self._info and not self.plan.records:
             self.controller.witnesses = [fixed_sequence(self._info)]
 
     @classmethod

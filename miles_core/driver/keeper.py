@@ -46,7 +46,7 @@ class Keeper:
                 "models": run.identities,
                 "started": run.context.started.isoformat(),
                 "ledger": run.rollouts.ledger.state_dict(),
-                "providers": run.parts.state_dict(),
+                "providers": run.parts.state_dict("role"),
                 "unlogged": self._folder.unlogged,
             }
         )

@@ -36,7 +36,7 @@ def add_import_paths(folders: Iterable[str | Path]) -> None:
 
 
 def file_of(module: ModuleType) -> tuple[str, bytes]:
-    """The name and the source that `import_file` gave it."""
+    """Return the name and the source that `import_file` gave it."""
     return module.__name__, _sources[module.__name__]
 
 

@@ -16,7 +16,7 @@ from loguru import logger
 from miles_core.plugins.discovery import Candidate
 from miles_core.plugins.plan import Plan
 from miles_core.runtime.user_code import awaited
-from miles_core.specs.capabilities import Closing, Reporting, Stateful, implements, members
+from miles_core.specs.capabilities import Closing, Reporting, Stateful, has_member, implements, members
 from miles_core.specs.context import RunContext
 from miles_core.types.attachments import Attachment
 from miles_core.types.errors import InputError, MilesError, blame, describe
@@ -43,7 +43,7 @@ class Part(Generic[T]):
         """Return the value as one with that capability, or refuse the run."""
         if implements(self.value, capability):
             return self.value
-        missing = next(name for name in members(capability) if not hasattr(self.value, name))
+        missing = next(name for name in members(capability) if not has_member(self.value, name))
         raise InputError(f"{self.label} cannot serve {purpose}, as it has no method {missing}.")
 
     def check_attachments(self, attachments: Iterable[Attachment]) -> None:
@@ -106,10 +106,11 @@ class Parts:
                     metrics.update({name: float(value) for name, value in part.value.step_metrics().items()})
         return metrics
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *but_for: str) -> dict[str, Any]:
+        """Leave out the slots that are built here too, but live in another process."""
         states = copy.deepcopy(self._waiting_states)
         for key, part in list(self._built.items()):
-            if implements(part.value, Stateful):
+            if implements(part.value, Stateful) and key.partition("/")[0] not in but_for:
                 with part.blame():
                     _check_keys(state := part.value.state_dict())
                     # The round trip makes a copy, and finds what a checkpoint could not hold.

@@ -44,10 +44,11 @@ class PolicyHandle(Sampler, Policy):
             while finish == "interrupted" and (done := len(segment.response_ids) - start) < budget:
                 remaining = dataclasses.replace(sampling, max_tokens=budget - done)
                 reply = await self.sample(self._request(episode, remaining, done, last))
-                if self.engine_part is not None and len(reply.token_ids) != len(reply.logprobs):
-                    with self.engine_part.blame():
+                assert self.engine_part is not None
+                with self.engine_part.blame():
+                    if len(reply.token_ids) != len(reply.logprobs):
                         raise MilesError("its reply has log-probs, but no tokens.")
-                segment.append(reply)
+                    segment.append(reply)
                 finish, cached_tokens = reply.finish, cached_tokens if done else reply.cached_tokens
         token_ids = segment.response_ids[start:]
         turn = Turn(token_ids, self.model.decode(token_ids), finish != "stop", cached_tokens)

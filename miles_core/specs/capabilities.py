@@ -24,7 +24,14 @@ C = TypeVar("C")
 
 def implements(value: object, capability: type[C]) -> TypeGuard[C]:
     """Say whether the object has all the members of a capability, even if only through `__getattr__`."""
-    return all(hasattr(value, name) for name in members(capability))
+    return all(has_member(value, name) for name in members(capability))
+
+
+def has_member(value: object, name: str) -> bool:
+    """The empty method that a class inherits from a protocol does not count."""
+    return hasattr(value, name) and not str(getattr(getattr(value, name), "__module__", "")).startswith(
+        f"{__package__}."
+    )
 
 
 def members(capability: type) -> list[str]:
@@ -94,6 +101,14 @@ class LearningRole(Protocol):
 
     def learn(self, trainer: Trainer, step: StepBatches, /) -> Mapping[str, float]:
         """Update it after the actor, and return metrics. A restarted trainer is given the same call again."""
+
+
+class SavedRole(Protocol):
+    """Checkpoints keep this role's own tensors. All ranks are given the same folder, which is the role's alone."""
+
+    def save(self, folder: Path, /) -> None: ...
+
+    def load(self, folder: Path, /) -> None: ...
 
 
 class CheckedRole(Protocol):

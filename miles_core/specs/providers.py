@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from miles_core.specs.context import RunContext
+
+
+def names_in(declared: Collection[str]) -> set[str]:
+    """Take a lone name for what was meant, not for its letters."""
+    return {declared} if isinstance(declared, str) else set(declared)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Provider:
     """An engine lists what it can record, and any other provider what it needs. A mismatch is refused."""
     attachments: tuple[str, ...] = ()
     """An engine or a trainer lists the kinds of attachment that it reads. It is never given another."""
+
+    def __post_init__(self) -> None:
+        for name in ("features", "records", "attachments"):
+            object.__setattr__(self, name, tuple(sorted(names_in(getattr(self, name)))))
 
     @classmethod
     def of(cls, function: Callable[..., Any], *, slot: str | None = None, default: bool = True) -> Provider:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from miles_core.specs.context import RunContext
 from miles_core.specs.model import ModelSource
+from miles_core.specs.providers import names_in
 from miles_core.specs.trainer import Trainer
 from miles_core.types.sequences import TrainingSequence
 
@@ -45,11 +47,6 @@ class StepBatches:
     total_updates: int
 
 
-def names_in(declared: Collection[str]) -> set[str]:
-    """Take a lone name for what was meant, not for its letters."""
-    return {declared} if isinstance(declared, str) else set(declared)
-
-
 class Role:
     """A role is a model beside the actor, or anything else that gives the loss an input. Inherit it.
 
@@ -57,7 +54,13 @@ class Role:
     """
 
     provides: Collection[str] = ()
-    """Loss providers may name these in their `inputs`, and then find them as attributes of a sequence."""
+    """Loss providers may name these in their `inputs`, and then find them as attributes of a sequence.
+
+    A plugin's role takes an input over from the bundled role that provides it.
+    """
+
+    def __init__(self, settings: Any = None, context: RunContext | None = None) -> None:
+        """The class itself can be a provider's factory."""
 
     def plan(self, inputs: frozenset[str]) -> RolePlan | None:
         """Return its needs in a run whose loss reads these inputs, or None if it is idle. It may raise `InputError`."""

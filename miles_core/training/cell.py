@@ -12,6 +12,7 @@ from miles_core.plugins.parts import Part
 from miles_core.runtime.deadlines import Overdue, deadline
 from miles_core.specs.capabilities import RestartableWorker, implements
 from miles_core.specs.launcher import Launcher, Rank, WorkerHandle
+from miles_core.specs.roles import StepBatches
 from miles_core.specs.rollout import Engine
 from miles_core.specs.weights import Transport, Weights
 from miles_core.training.worker import Worker
@@ -57,7 +58,9 @@ class TrainerCell:
     ) -> list[T]:
         if not self._workers:
             raise MilesError(f"The trainer cannot {purpose}, as its ranks have ended.")
-        async with self._watching(purpose):
+        # A role learns from all of a step's batches in one call.
+        updates = max((len(own.batches) for own in arguments if isinstance(own, StepBatches)), default=1)
+        async with self._watching(purpose, max(1, updates)):
             self._busy = True
             calls = [asyncio.ensure_future(worker.call(method, *arguments)) for worker in self._workers]
             try:
@@ -74,9 +77,9 @@ class TrainerCell:
             return [call.result() for call in calls]
 
     @asynccontextmanager
-    async def _watching(self, purpose: str) -> AsyncIterator[None]:
+    async def _watching(self, purpose: str, calls: int = 1) -> AsyncIterator[None]:
         try:
-            async with deadline(self._timeout, f"the trainer to {purpose}", "--train-timeout"):
+            async with deadline(calls * self._timeout, f"the trainer to {purpose}", "--train-timeout"):
                 with self._launcher.blame():
                     yield
         except MilesError as error:

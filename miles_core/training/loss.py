@@ -16,7 +16,7 @@ from miles_core.specs.capabilities import (
     implements,
 )
 from miles_core.specs.loss import Objective, TokenLoss
-from miles_core.specs.roles import names_in
+from miles_core.specs.providers import names_in
 from miles_core.training.roles import CORE_INPUTS, Roles, provided_inputs
 from miles_core.types.errors import InputError, MilesError, PluginError, suggestion
 from miles_core.types.sequences import TrainingSequence, with_each

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from miles_core.plugins.parts import Part, Parts
 from miles_core.specs.capabilities import WeightsRole
 from miles_core.specs.model import ModelSource
-from miles_core.specs.roles import Role, RolePlan, names_in
+from miles_core.specs.providers import names_in
+from miles_core.specs.roles import Role, RolePlan
 from miles_core.types.errors import InputError
 from miles_core.types.sequences import TrainingSequence
 
@@ -23,9 +24,10 @@ _TAKEN = {
 def provided_inputs(parts: Parts) -> dict[str, Part[Role]]:
     """Return the role behind each loss input that is not the core's."""
     found: dict[str, Part[Role]] = {}
-    for role in parts.all("role"):
+    bundled = {own.name for own in parts.plan.chosen("role") if own.plugin.is_bundled}
+    for role in sorted(parts.all("role"), key=lambda role: role.name not in bundled):
         for name in names_in(role.value.provides):
-            if name in found:
+            if name in found and found[name].name not in bundled:
                 raise InputError(f"{role.label} provides the input {name!r}, as does the role {found[name].name!r}.")
             if name in _TAKEN:
                 raise InputError(f"{role.label} provides the input {name!r}, which every sequence has. Rename it.")
@@ -45,11 +47,12 @@ class Roles:
 
     def __init__(self, parts: Parts, inputs: frozenset[str]) -> None:
         self.inputs, self._active = inputs, dict[str, ActiveRole]()
-        for part in parts.all("role"):
-            with part.blame():
-                if (plan := part.value.plan(inputs)) is not None:
-                    self._active[part.name] = ActiveRole(part.name, part, plan)
         self.provider_of = {name: role for name, role in provided_inputs(parts).items() if name in inputs}
+        for part in parts.all("role"):
+            taken_over = {name for name in names_in(part.value.provides) if self.provider_of.get(name) is not part}
+            with part.blame():
+                if (plan := part.value.plan(inputs - taken_over)) is not None:
+                    self._active[part.name] = ActiveRole(part.name, part, plan)
         for name, role in self.provider_of.items():
             if role.name not in self._active:
                 raise InputError(f"{role.label} is idle in this run, but the loss reads its input {name!r}.")

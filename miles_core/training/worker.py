@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loguru import logger
+
 from miles_core.plugins.parts import Part, Parts, in_order
 from miles_core.runtime.seeding import seed_global_generators
 from miles_core.specs import capabilities
@@ -26,6 +28,8 @@ from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_ROLES = "roles"
 
 
 class Worker:
@@ -90,6 +94,10 @@ class Worker:
         else:
             with self._on_behalf_of(role):
                 scores = _one_row_per_position(role.value.score(self._trainer.value, sequences, name), sequences, name)
+                if not all(
+                    own[sequence.mask].isfinite().all() for own, sequence in zip(scores, sequences, strict=True)
+                ):
+                    raise MilesError(f"its {name} are not finite.")
         return [] if self._rank.index else scores
 
     def _check_attachments(self, sequences: list[TrainingSequence]) -> None:
@@ -171,10 +179,23 @@ class Worker:
     def save(self, folder: Path) -> None:
         with self._trainer.blame():
             self._trainer.value.save(folder)
+        for role in self._roles:
+            if implements(saved := role.part.value, capabilities.SavedRole):
+                with role.part.blame():
+                    (own := folder / _ROLES / role.name).mkdir(parents=True, exist_ok=True)
+                    saved.save(own)
 
     def load(self, folder: Path, weights_only: bool) -> None:
         with self._trainer.blame():
             self._trainer.value.load(folder, weights_only=weights_only)
+        for role in self._roles:
+            if not implements(saved := role.part.value, capabilities.SavedRole):
+                continue
+            if not (own := folder / _ROLES / role.name).is_dir():
+                logger.warning("The checkpoint has nothing of the role {}, so that starts anew.", role.name)
+                continue
+            with role.part.blame():
+                saved.load(own)
 
     def export(self, folder: Path, weights: str | None) -> None:
         with self._holding(weights) as trainer:

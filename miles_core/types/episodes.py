@@ -12,6 +12,7 @@ from itertools import compress
 from typing import Any, Literal
 
 from miles_core.types.attachments import Attachment
+from miles_core.types.errors import MilesError
 from miles_core.types.records import Record
 from miles_core.types.redaction import redact
 
@@ -124,6 +125,9 @@ class Segment:
         """Add what `Policy.sample` returned, to be trained on. A position that has a record already keeps it."""
         if reply.versions is None:
             raise ValueError("the reply has no versions, so it did not come from policy.sample")
+        for name, record in reply.records.items():
+            if record.stop > (length := self.length + len(reply.logprobs)):
+                raise MilesError(f"the record {name!r} has rows up to position {record.stop}, but there are {length}.")
         self._add(reply.token_ids, reply.logprobs, reply.versions, trained=True)
         for name, record in reply.records.items():
             if (start := max(record.start, self.recorded_up_to(name))) < record.stop:

@@ -40,7 +40,9 @@ def surface(docs):
     for slot, providers in re.findall(r"^### Slot `(\w+)`\n\nChosen by `.*?`\. .*?: (.*)", hooks, re.M):
         found |= {f"{slot} {name}": [] for name in re.findall(r"`(\w+)`", providers)}
     for section, table in re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", settings, re.M | re.S):
-        found |= {f"{section}.{key} {flag}": [] for key, flag in re.findall(r"^\| `(\w+)` \| `(--[\w*-]+)", table, re.M)}
+        found |= {
+            f"{section}.{key} {flag}": [] for key, flag in re.findall(r"^\| `(\w+)` \| `(--[\w*-]+)", table, re.M)
+        }
     return found
 
 

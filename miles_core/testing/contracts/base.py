@@ -33,7 +33,7 @@ class Contract:
     plugins: Sequence[Any] = ()
     """These are names, files or modules, as for `miles_core.train`."""
     settings: Mapping[str, Any] = {}
-    """On top of those of a tiny run."""
+    """These go on top of those of a tiny run."""
     name: str | None = None
     """This is the provider to test, if the plugins have several in the slot."""
     repeatable: bool = True
