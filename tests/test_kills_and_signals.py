@@ -68,6 +68,7 @@ def run_to_the_end(words, **watch):
     return process
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.acceptance)])
 def test_a_kill_at_any_file_operation_resumes_to_the_unbroken_run(words_for, tmp_path, stride):
     unbroken = tmp_path / "unbroken"
@@ -84,6 +85,7 @@ def test_a_kill_at_any_file_operation_resumes_to_the_unbroken_run(words_for, tmp
     assert inside_a_save >= 2
 
 
+@pytest.mark.integration
 def test_a_kill_while_a_run_is_copied_never_restarts_it_from_the_first_step(words_for, tmp_path):
     first = tmp_path / "first"
     run_to_the_end([*words_for(first), "--num-rollout", 2, "--lr-decay-iters", 8])
@@ -165,6 +167,7 @@ def test_a_second_signal_does_not_wait(words_for, tmp_path):
     assert Run(tmp_path / "run").checkpoints == ["step-000001"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_grader_outlives_the_run_and_another_run_is_unharmed(settings, tmp_path, number):
     (tmp_path / "boxing.py").write_text(BOXING_PLUGIN)

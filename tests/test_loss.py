@@ -149,7 +149,7 @@ def test_a_correction_that_the_objective_would_ignore_is_refused(prepare):
         (lambda sequences: sequences.sort(key=id), "sort"),
         (lambda sequences: [math.nan] * 2, "not finite"),
         (lambda sequences: [torch.ones(5)] * 2, "shape"),
-        (lambda sequences: [sequence.entropy for sequence in sequences], "Name it in the provider's `inputs`"),
+        (lambda sequences: [sequence.entropy for sequence in sequences], "name it in the provider's `inputs`"),
     ],
 )
 def test_a_faulty_advantage_is_named(prepare, advantage, problem):

@@ -11,8 +11,10 @@ from miles_bundled_monitoring.run_files import shareable_settings
 from reward_server import reward_server
 from runs import as_words, contents, plugin
 
-from miles_core import InputError, MilesError, api, redaction
+from miles_core import InputError, MilesError
+from miles_core.driver import api
 from miles_core.driver.context import Context
+from miles_core.types import redaction
 
 KEY = "k3y-0f-the-judge"
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
 from runs import as_words, write_rows
 
 ESCAPES = "\x1b]0;title\x07[bold]{x}"
@@ -23,6 +24,7 @@ def test_an_error_spells_escapes_out(miles, tmp_path):
     assert r"\x1b]0;title\x07[bold]{x}" in miles("data", "rows.jsonl").err
 
 
+@pytest.mark.integration
 def test_a_terminal_gets_a_live_bar_and_its_cursor_back(settings, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"prompt": ESCAPES}])
     ours, theirs = pty.openpty()

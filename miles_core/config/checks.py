@@ -15,6 +15,11 @@ def check_config(config: Config) -> None:
         _check_offloading(config)
 
 
+def check_end(config: Config) -> None:
+    if "objective" in config.providers and config.train.steps is None and config.train.epochs is None:
+        raise InputError("The run has no end. Give --num-rollout or --num-epoch.")
+
+
 def _check_sampling(config: Config) -> None:
     if config.rollout.top_k == 0:
         raise InputError("--rollout-top-k must be positive, or -1 for all tokens.")
@@ -46,8 +51,6 @@ def _check_training(config: Config) -> None:
         raise InputError("--debug-rollout-only excludes --debug-train-only and --load-debug-rollout-data.")
     if config.debug.rollout_only and config.lora.adapter_path:
         raise InputError("--debug-rollout-only has no trainer to apply --lora-adapter-path. Give a merged model.")
-    if train.steps is None and train.epochs is None:
-        raise InputError("The run has no end. Give --num-rollout or --num-epoch.")
     if train.logprob_chunk_size == 0:
         raise InputError("--log-probs-chunk-size must be positive, or -1 for no chunks.")
     if config.optim.min_lr > config.optim.lr:

@@ -10,7 +10,7 @@ from typing import Any
 
 from loguru import logger
 
-from miles_core.config.checks import check_config
+from miles_core.config.checks import check_config, check_end
 from miles_core.config.files import to_yaml
 from miles_core.config.request import Given, Request
 from miles_core.config.saving import remember_secrets, unresolved, without_secrets
@@ -45,6 +45,8 @@ class Plan:
         add_import_paths(plan.config.run.import_paths)
         check_config(plan.config)
         plugins.call("miles_check_config", config=plan.config)
+        # After the plugins, so that a bare `miles train` hears first that it has no model.
+        check_end(plan.config)
         plan._check_records()
         for name, version in plan.versions.items():
             if str(request.plugin_versions.get(name, version)) != version:

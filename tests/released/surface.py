@@ -18,6 +18,10 @@ def _signature(function):
     return [name + "=" * (name in optional) for name in positional] + [f"*{a.arg}{'=' * bool(d)}" for a, d in named]
 
 
+def _is_property(method):
+    return any(ast.unparse(own).endswith("property") for own in method.decorator_list)
+
+
 def _definitions(page):
     for block in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
         for node in ast.parse(block).body:
@@ -29,7 +33,7 @@ def _definitions(page):
             yield node.name, [own.target.id + "=" * bool(own.value) for own in fields] if is_data else []
             yield from ((f"{node.name}.{own.target.id}", []) for own in fields if not is_data)
             methods = [own for own in node.body if isinstance(own, ast.FunctionDef | ast.AsyncFunctionDef)]
-            yield from ((f"{node.name}.{own.name}", _signature(own)) for own in methods)
+            yield from ((f"{node.name}.{own.name}", [] if _is_property(own) else _signature(own)) for own in methods)
 
 
 def surface(docs):

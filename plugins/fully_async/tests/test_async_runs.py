@@ -74,6 +74,7 @@ def test_after_kills_and_a_stop_every_row_ends_once_and_no_engine_is_left(driver
     assert_each_row_ended_once(FinishedRun(tmp_path / "run"))
 
 
+@pytest.mark.integration
 def test_a_killed_engine_is_replaced_with_the_current_weights_and_no_prompt_is_lost(driver, tmp_path):
     with driver() as process:
         wait_until((tmp_path / "run/samples/step-000004.jsonl").exists)

@@ -4,10 +4,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from miles_bundled_data import source
+from miles_bundled_language.info import LanguageInfo
 from runs import Run, plugin, write_rows
 from tiny_models import make_model
 
-from miles_core import InputError, ModelInfo
+from miles_core import InputError
 from miles_core.driver.context import Context
 from miles_core.testing.tiny import BOS, byte_ids
 
@@ -168,8 +169,8 @@ def drawn(prompts, count):
 
 
 def test_large_data_is_tokenised_as_it_is_drawn_and_long_prompts_are_counted(lazily, monkeypatch, logs):
-    encoded, encode = [], ModelInfo.encode
-    monkeypatch.setattr(ModelInfo, "encode", lambda model, text: encoded.append(text) or encode(model, text))
+    encoded, encode = [], LanguageInfo.encode
+    monkeypatch.setattr(LanguageInfo, "encode", lambda model, text: encoded.append(text) or encode(model, text))
     prompts = lazily([LONG, "b", "c", LONG, "e", "x" * 10**6], {"train.epochs": 2})
     assert (encoded, len(prompts)) == ([LONG, "b"], 5)
     assert [prompt.row for prompt in iter(prompts.draw, None)] == [1, 2, 4] * 2

@@ -170,7 +170,7 @@ def test_a_checkpoint_without_them_starts_the_average_and_the_critic_anew(train,
     [
         ("--ema-rollout-policy ema", "now --rollout-weights"),
         ("--rollout-weights ema", "needs --use-ema"),
-        ("--use-ema", "nothing reads the average"),
+        ("--use-ema", "nothing reads the EMA"),
         ("--ema-decay-max 0.9", "only read when --use-ema"),
         ("--use-ema --rollout-weights ema --no-use-tis", "off-policy"),
         ("--use-ema --rollout-weights ema --plugin true_on_policy", "cannot be exactly on-policy"),

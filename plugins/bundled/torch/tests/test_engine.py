@@ -306,6 +306,7 @@ def test_cached_states_outlive_their_weights_only_in_place(with_engine, tmp_path
     assert (reply.logprobs == pytest.approx(cold, abs=1e-4)) == (mode != "in_place")
 
 
+@pytest.mark.integration
 def test_a_process_that_keeps_dying_ends_the_run(with_engine):
     async def use(engine, policy):
         engine._process._process.kill()
@@ -315,6 +316,7 @@ def test_a_process_that_keeps_dying_ends_the_run(with_engine):
     with_engine(use, {"engine.own_process": True, "engine.max_restarts": 0})
 
 
+@pytest.mark.integration
 def test_a_replacement_samples_from_the_last_published_weights(with_engine, tmp_path):
     new = make_model(tmp_path / "new", seed=1)
 

@@ -42,6 +42,7 @@ def traced(work):
     return graph
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 @torch.no_grad()
 def test_replays_give_the_plain_decoders_logits(loaded, model_of, architecture, device, logs):

@@ -36,6 +36,7 @@ def test_two_ranks_give_the_gradient_of_one(tmp_path, architecture):
     assert_same_steps(trained([*WARM, "own_loss"], settings | on(2), [awkward_groups()]), expected, model)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "changes",
     [{"train.max_tokens": 12}, {"train.recompute": "full", "train.logprob_chunk_size": 2}, {"offload.train": True}],
@@ -48,6 +49,7 @@ def test_uneven_and_empty_ranks_do_not_hang(model, groups, changes):
     assert_same_steps(trained(WARM, settings | on(2) | changes, steps), trained([], settings, steps), model)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("roles", ROLES)
 @pytest.mark.parametrize("architecture", ["qwen3", "sliding"])
 def test_every_role_is_the_built_in_trainers_and_resumes_exactly(tmp_path, roles, architecture):
@@ -74,6 +76,7 @@ def test_a_step_with_nothing_to_train_changes_nothing(model):
     torch.testing.assert_close(result.exported, weights_in(model), rtol=0, atol=0)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("first", "then"), [(2, 2), (2, 1), (1, 3)])
 def test_a_checkpoint_resumes_on_any_number_of_ranks(tmp_path, first, then):
     # With two experts, a third rank has no row of their weights.

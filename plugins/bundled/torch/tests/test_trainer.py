@@ -55,7 +55,7 @@ def one_step(plan_of, tmp_path):
             async with Assembly.built(plan_of(changes, *plugins)) as parts:
                 await parts.start()
                 metrics = await parts.controller.train(groups, total_steps=1)
-                return metrics, load_plain(await parts.export(tmp_path / "after"))
+                return metrics, load_plain(await parts.exporter.snapshot(tmp_path / "after"))
 
         return asyncio.run(main())
 
