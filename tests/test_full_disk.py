@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from miles_core import MilesError
-from miles_core.training import recovery
+from miles_core.training import journal
 
 NO_ROOM = errno.ENOSPC, os.strerror(errno.ENOSPC)
 
@@ -140,5 +140,5 @@ def test_a_run_goes_on_without_room_to_note_its_updates(train, monkeypatch):
     def dump(*_):
         raise OSError(*NO_ROOM)
 
-    monkeypatch.setattr(recovery._Pickler, "dump", dump)
+    monkeypatch.setattr(journal._Pickler, "dump", dump)
     assert train().checkpoints == ["step-000002"]

@@ -41,7 +41,7 @@ class SourceContract(CalledContract):
                 tokens, model = prompt.token_ids, context.model
                 assert 0 < len(tokens) < model.context_length, f"Row {prompt.row} has {len(tokens)} tokens."
                 assert 0 <= min(tokens) <= max(tokens) < model.vocab_size, f"Row {prompt.row} has an unknown token."
-                fields = dataclasses.asdict(prompt) | {"attachments": []}
+                fields = {**dataclasses.asdict(prompt), "attachments": []}
                 assert json.loads(json.dumps(fields, default=repr)) == fields, (
                     f"Row {prompt.row} does not survive JSON."
                 )

@@ -7,12 +7,20 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from miles_plugin_true_on_policy import cpu_kernels
 from torch.nn import functional
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(autouse=True)
+def products_in_one_order(monkeypatch):
+    """The interpreter multiplies with NumPy's BLAS, which on some processors rounds a row by its place in the tile."""
+    if INTERPRETED:
+        monkeypatch.setattr(numpy, "matmul", lambda a, b, dtype: numpy.einsum("ik,kj->ij", a, b, dtype=dtype))
 
 
 @pytest.fixture(
