@@ -52,7 +52,7 @@ _BY_READER = {
     "Commands, slots and users' functions": "Command Slot load_function awaited in_own_thread",
     "Attachments and records": "Attachment Blobs Record prefix_key Placeholder",
     "Backends": "GenerationRequest Generation Update Tally balanced learning_rate Weights WorkerLost loading_model "
-    "position_limit",
+    "model_class position_limit write_weights",
 }
 _CAPABILITIES = [
     own for own in vars(capabilities).values() if inspect.isclass(own) and own.__module__ == capabilities.__name__

@@ -33,7 +33,8 @@ from miles_core.specs.rollout import (
 from miles_core.specs.text import ModelInfo, ParsedReply, Renderer, Tokenized, ToolCall
 from miles_core.specs.trainer import Gap, Numerics, SequenceLoss, Trainer, Update
 from miles_core.specs.weights import Transport, Weights
-from miles_core.storage.pretrained import loading_model, position_limit
+from miles_core.storage.pretrained import loading_model, model_class, position_limit
+from miles_core.storage.weight_files import write_weights
 from miles_core.training.learning_rate import learning_rate
 from miles_core.training.tally import Tally
 from miles_core.types.attachments import Attachment, Placeholder, prefix_key
@@ -140,8 +141,10 @@ __all__ = [
     "learning_rate",
     "load_function",
     "loading_model",
+    "model_class",
     "position_limit",
     "prefix_key",
     "setting",
     "train",
+    "write_weights",
 ]

@@ -57,7 +57,7 @@ _ADVICE = {
     "--ref-update-interval": "For a reference that follows the actor, use --use-ema --ref-mode ema.",
     "--critic-num-* --critic-save": "Leave it out: the critic shares the actor's ranks and checkpoints.",
     "--disable-compute-advantages-and-returns": "Leave it out: --loss-type sft_loss is all that fine-tuning needs.",
-    "--use-rollout-routing-replay": "Leave it out: the trainer routes tokens to experts by itself.",
+    "--use-routing-replay": "Use --use-rollout-routing-replay, which replays the engine's choice of experts.",
     "--ema-rollout-policy": "It is now --rollout-weights, with the values actor (formerly live) and ema.",
     "--eval-reward-key": "Leave it out: evaluations use --reward-key, and eval/SET-pass@1 is the accuracy.",
     "--data-source-path": "Write a provider on the miles_rollout hook, and load it with --plugin.",

@@ -77,7 +77,7 @@ class Assembly:
         self._checking = None
         if engine is not None and config.weights.check_equal:
             self._checking = engine.require(CheckingEngine, "--check-weight-update-equal")
-        self.policy, episode = PolicyHandle(engine, context), parts.one("episode")
+        self.policy, episode = PolicyHandle(engine, context, context.records), parts.one("episode")
         self._runner = EpisodeRunner(self.policy, episode, rewards, self._sampling, config.rollout.episode_timeout)
         self.rollouts = Collector(self._runner, self._source, parts.all("filter"), config)
 
@@ -169,6 +169,6 @@ class Assembly:
             return await self.publisher.publish()
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.context.folder) as scratch:
             # The starting model is the better witness, as it has not been through the trainer.
-            unchanged = None if self._checkpoint or self.config.lora.adapter_path else self._info
+            unchanged = None if self._checkpoint or self.config.lora.rank else self._info
             folder = unchanged.folder() if unchanged else await self.exporter.snapshot(Path(scratch))
             await self.publisher.publish_checked(self._checking, folder)

@@ -10,6 +10,7 @@ from typing import Any
 from miles_core.plugins.parts import Part, Parts
 from miles_core.plugins.plan import Plan
 from miles_core.rollout.rewards import RewardSum
+from miles_core.specs.capabilities import RecordingRole, implements
 from miles_core.specs.context import RunContext
 from miles_core.specs.launcher import Launcher, Rank
 from miles_core.specs.model import ModelKind
@@ -54,9 +55,21 @@ class Context(RunContext):
     def blobs(self) -> BlobStore:
         return self._blobs
 
-    @property
+    @cached_property
     def records(self) -> frozenset[str]:
-        return frozenset(self._plan.records)
+        names, config = set(self._plan.records), self.config
+        if "objective" in config.providers and not (config.train_only or self.for_evaluation):
+            (engine,), (trainer,) = self._plan.chosen("engine"), self._plan.chosen("trainer")
+            for role in self.parts.all("role"):
+                with role.blame():
+                    if implements(role.value, RecordingRole):
+                        names.update(role.value.records(engine.provider, trainer.provider))
+        return frozenset(names)
+
+    def features(self, slot: str) -> frozenset[str]:
+        chosen = self.config.providers.get(slot, ())
+        in_use = (own for own in self._plan.plugins.candidates if own.slot == slot and own.name in chosen)
+        return frozenset(feature for own in in_use for feature in own.provider.features)
 
     @cached_property
     def launcher(self) -> Launcher:
@@ -97,7 +110,9 @@ class Context(RunContext):
         return Worker(Context(self._plan, self.started, self.folder, False, self._blobs).parts, self.folder, rank)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _in_another_process, (self._plan, self.started, self.folder, self.for_evaluation, self._blobs)
+        arguments = self._plan, self.started, self.folder, self.for_evaluation, self._blobs
+        # The roles that decide them may be objects, which stay in this process.
+        return _in_another_process, arguments, {"records": self.records}
 
 
 def _in_another_process(plan: Plan, *arguments: Any) -> Context:

@@ -56,7 +56,9 @@ class EvalRunners:
                 training = parts.one("engine")
                 engine: Any = self._engines.serving(folder)
                 label = f"{training.label}, for evaluation,"
-                policy = PolicyHandle(dataclasses.replace(training, value=engine, label=label), self._context)
+                policy = PolicyHandle(
+                    dataclasses.replace(training, value=engine, label=label), self._context, parts.plan.records
+                )
             yield EpisodeRunner(policy, episode, rewards, self._training.sampling, config.rollout.episode_timeout)
         finally:
             await own.close()

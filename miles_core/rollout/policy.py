@@ -1,7 +1,7 @@
 """The handle through which episodes sample. It adds turns of tokens to what the sampler does."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from miles_core.plugins.parts import Part
 from miles_core.rollout.sampler import Sampler
@@ -14,8 +14,8 @@ from miles_core.types.errors import MilesError
 
 
 class PolicyHandle(Sampler, Policy):
-    def __init__(self, engine: Part[Engine] | None, context: RunContext) -> None:
-        super().__init__(engine, context.config.rollout.engine_timeout, context.records)
+    def __init__(self, engine: Part[Engine] | None, context: RunContext, records: Collection[str] = ()) -> None:
+        super().__init__(engine, context.config.rollout.engine_timeout, records)
         self._context = context
 
     @property

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
 
 from miles_core.specs.launcher import Launcher
+from miles_core.specs.providers import Provider
 from miles_core.specs.roles import StepBatches
 from miles_core.specs.trainer import Gap, SequenceLoss, Trace, Trainer, Update
 from miles_core.types.episodes import Prompt
@@ -116,6 +117,13 @@ class CheckedRole(Protocol):
 
     def fault(self, trainer: Trainer, sequences: list[TrainingSequence], /) -> str | None:
         """Say how its outputs on recent samples show that it has diverged, as in "values are not finite"."""
+
+
+class RecordingRole(Protocol):
+    """Whether this role needs a record depends on the model or the backends. It is asked even while it is idle."""
+
+    def records(self, engine: Provider, trainer: Provider, /) -> Collection[str]:
+        """Return those of the engine's records that this run needs, or raise `InputError`. No weights are loaded."""
 
 
 class WeightsRole(Protocol):

@@ -1,4 +1,4 @@
-"""Reading Hugging Face models: errors that name them, and how many positions they have."""
+"""Reading Hugging Face models: errors that name them, their class, and how many positions they have."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,6 +38,18 @@ def loading_model(path: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"Cannot load the model {path}: {describe(error)[:600]}") from error
+
+
+def model_class(architecture: Any) -> Any:
+    """Return the transformers auto class that loads all of a language model, any vision tower included."""
+    import transformers
+
+    has_towers = architecture.get_text_config() is not architecture
+    if has_towers and type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    if type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(architecture, "auto_map"):
+        raise InputError(f"The model {architecture.name_or_path} is a {architecture.model_type}, not a causal model.")
+    return transformers.AutoModelForCausalLM
 
 
 def position_limit(architecture: Any) -> int | None:

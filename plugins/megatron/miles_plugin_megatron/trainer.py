@@ -11,10 +11,19 @@ from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from miles_core import Config, InputError, SequenceLoss, Tally, Trainer, TrainingSequence, Update, capabilities
+from miles_core import (
+    Config,
+    InputError,
+    SequenceLoss,
+    Tally,
+    Trainer,
+    TrainingSequence,
+    Update,
+    capabilities,
+    write_weights,
+)
 from miles_plugin_megatron import checkpoints
 from miles_plugin_megatron.model import Model
-from miles_plugin_megatron.model_files import write_model
 from miles_plugin_megatron.offloading import Offloaded
 from miles_plugin_megatron.optimizer import Optimizer
 from miles_plugin_megatron.packing import micro_batches, pack
@@ -153,7 +162,8 @@ class MegatronTrainer(
         weights = self._weights.stream(partial(self._optimizer.read, "master"))
         try:
             if torch.distributed.get_rank() == 0:
-                write_model(folder, weights, self._actor.architecture)
+                write_weights(folder, weights)
+                self._actor.architecture.save_pretrained(folder)
         finally:
             for _ in weights:
                 pass

@@ -55,7 +55,7 @@ def miles_check_config(config: Config) -> None:
             _is_exact(config) and trainer not in ("torch", "fsdp")
         ),
         "--rollout-weights ema samples from the EMA, and trains the actor": config.ema.is_published,
-        "under --lora-rank the engine has merged weights, which round differently": config.lora.rank > 0,
+        "under --lora-rank the engine applies the adapter with other arithmetic": config.lora.rank > 0,
         "a CPU and a GPU round differently. Give --engine-device the trainer's kind": are_mixed,
         "with --update-weights-interval, most steps train only on tokens of older weights": config.weights.interval > 1,
     }

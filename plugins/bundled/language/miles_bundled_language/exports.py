@@ -6,7 +6,16 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from miles_core import MilesError, ModelInfo
+from miles_core import MilesError, ModelInfo, model_class
+
+_SIDE_FILES = (
+    "generation_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+_IF_PRESENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
 def add_side_files(folder: Path, model: ModelInfo) -> None:
@@ -14,11 +23,10 @@ def add_side_files(folder: Path, model: ModelInfo) -> None:
 
     for each in filter(Path.is_dir, (folder, folder / "adapter")):
         model.tokenizer.save_pretrained(each)
-    if not (folder / "generation_config.json").exists():
-        with suppress(OSError):
-            original = transformers.utils.cached_file(model.path, "generation_config.json")
-            # Copied as it is, because transformers refuses to write some settings that it reads.
-            shutil.copyfile(original, folder / "generation_config.json")
+    for name in (name for name in _SIDE_FILES if not (folder / name).exists()):
+        # Copied as they are, because transformers refuses to write some settings that it reads.
+        if original := transformers.utils.cached_file(model.path, name, **_IF_PRESENT):
+            shutil.copyfile(original, folder / name)
     _declare_master_weights(folder)
 
 
@@ -33,7 +41,10 @@ def _declare_master_weights(folder: Path) -> None:
             with safe_open(path, "pt") as tensors:
                 types |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
     if "F32" in types and types.isdisjoint({"BF16", "F16"}) and (path := folder / "config.json").is_file():
-        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"dtype": "float32"}, indent=2) + "\n")
+        config = json.loads(path.read_bytes())
+        for part in (config, *(own for own in config.values() if isinstance(own, dict) and "dtype" in own)):
+            part["dtype"] = "float32"
+        path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def what_is_missing(folder: Path, trust_remote_code: bool) -> str | None:
@@ -56,7 +67,7 @@ def _check(folder: Path, trust_remote_code: bool) -> None:
     if getattr(architecture, "quantization_config", None):
         return  # Its tensors are packed.
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(architecture, trust_remote_code=trust_remote_code)
+        model = model_class(architecture).from_config(architecture, trust_remote_code=trust_remote_code)
     # Tied weights have several names, and need only one.
     named = dict(model.named_parameters(remove_duplicate=False))
     found = {id(named[name]) for name in named.keys() & stored.keys() if stored[name] == named[name].shape}

@@ -4,8 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from miles_bundled_torch import in_process, providers
+from miles_bundled_torch.family import Attention, Family
 from miles_bundled_torch.processes.launcher import LocalLauncher, LocalSettings
-from miles_core import Config, InputError, Provider, hookimpl
+from miles_bundled_torch.replay import Routing, RoutingSettings
+from miles_core import Config, InputError, Provider, Slot, hookimpl
+
+__all__ = ["Attention", "Family"]
+MILES_SLOTS = {"family": Slot("miles_family", "torch.families", ("load", "backbone"), many=True, plain=True)}
+
+
+@hookimpl
+def miles_model() -> Provider:
+    help = "Has the trainer use the experts that the engine chose."
+    return Provider("routing", Routing, slot="role", settings=RoutingSettings, default=True, help=help)
 
 
 @hookimpl

@@ -17,12 +17,12 @@ class Work:
     """It counts the pairs of a token and one that it sees."""
     logit_rows: int = 0
 
-    def flops(self, module: Any) -> float:
+    def flops(self, model: Any) -> float:
         """Count forward and backward, without what is recomputed. A frozen weight has no gradient to compute."""
-        architecture = module.config.get_text_config()
+        architecture, module = model.architecture, model.module
         embedding, head = module.get_input_embeddings().weight, module.get_output_embeddings().weight
         total = (4.0 + 2 * head.requires_grad) * head.numel() * self.logit_rows
-        for name, weight in module.named_parameters():
+        for name, weight in model.backbone.named_parameters():
             if weight.ndim >= 2 and weight is not embedding and weight is not head:
                 is_stacked = weight.ndim == 3 and ".experts." in name
                 share = getattr(architecture, "num_experts_per_tok", 1) / len(weight) if is_stacked else 1

@@ -1,222 +1,228 @@
-"""The running sequences' keys and values, and the forward passes that extend them.
+"""The forward passes that extend the running sequences, all slots at once."""
 
-A decoder keeps its sequences in numbered slots. `remove` moves the last one into the gap.
-"""
-
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from miles_bundled_torch.attention import as_mask, attend, hidden_keys
+from miles_bundled_torch.family import Attention
+from miles_bundled_torch.kv_cache import KvCache, Layout, Past
 from miles_bundled_torch.models import CausalModel
+from miles_bundled_torch.packing import Mixing, RecurrentLayer
 from miles_bundled_torch.prefix_tree import PrefixTree, pack
+from miles_bundled_torch.recurrence import State
 
 Tokens = tuple[int, ...]
 """This is a prefix key, so attachments tell prompts with equal ids apart."""
+Span = tuple[int, int, int]
+"""This is a slot, how many positions it holds, and how many it will hold."""
 _PREFILL_TOKENS = 4096
-_CACHE_GROWTH = 64
-
-
-def cache_bytes_per_token(model: CausalModel) -> int:
-    architecture = model.module.config.get_text_config()
-    heads = getattr(architecture, "num_attention_heads", 1)
-    width = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
-    key_heads = getattr(architecture, "num_key_value_heads", None) or heads
-    return int(2 * architecture.num_hidden_layers * key_heads * width * model.module.dtype.itemsize)
+_ROUTES = "routes"
 
 
 class BatchedDecoder:
-    """It decodes all slots in one forward pass."""
+    """It decodes the slots of a packable model in one forward pass."""
 
-    def __init__(self, model: CausalModel) -> None:
-        self._model = model
-        self._lengths: list[int] = []
-        self._cache: Tensor | None = None  # [slot, layer, key or value, head, position, width]
-        self._prefilled: dict[Tokens, tuple[Tensor, Tensor]] = {}
+    def __init__(self, model: CausalModel, with_routes: bool = False) -> None:
+        self.model, self.cache, self._with_routes = model, KvCache(), with_routes
+        self._prefilled: dict[Tokens, tuple[Past, Tensor]] = {}
+        self._layout: Layout | None = None
+
+    def cache_bytes(self) -> tuple[int, int]:
+        """Return the bytes that a sequence takes for each token, and besides."""
+        self._prefill_together([(0,)])
+        past, _ = self._prefilled.pop((0,))
+        per_token = sum(plane.nbytes for plane in past.planes)
+        return per_token, past.nbytes - per_token
+
+    def plane(self, name: Hashable) -> Tensor:
+        """Return a view of all slots' [head, position, width]."""
+        assert self._layout is not None
+        group, place = self._layout.places[name]
+        return self.cache.planes[group][:, place]
+
+    def routes(self, slot: int, start: int) -> Tensor:
+        rows = self.plane(_ROUTES)[slot, 0, start : self.cache.lengths[slot]]
+        return rows.unflatten(1, (self.model.architecture.num_hidden_layers, -1))
 
     def admit(self, prompts: Sequence[Tokens], still_waiting: Container[Tokens]) -> Tensor:
         """Put the prompts in new slots, and return their next-token logits. Each distinct one is computed once."""
-        self._prefill([prompt for prompt in dict.fromkeys(prompts) if prompt not in self._prefilled])
-        cache = self._reserve(len(self._lengths) + len(prompts), max(map(len, prompts)), self._prefilled[prompts[0]][0])
-        for prompt in prompts:
-            cache[len(self._lengths), :, :, :, : len(prompt)] = self._prefilled[prompt][0]
-            self._lengths.append(len(prompt))
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._prefilled]
+        for batch in pack(new, range(len(new)), _PREFILL_TOKENS, None):
+            self._prefill_together([new[index] for index in batch])
+        self._add([self._prefilled[prompt][0] for prompt in prompts], max(map(len, prompts)))
         logits = torch.stack([self._prefilled[prompt][1] for prompt in prompts])
         self._prefilled = {prompt: kept for prompt, kept in self._prefilled.items() if prompt in still_waiting}
         return logits
 
-    def admit_resumed(self, prompts: Sequence[Tokens], pasts: Sequence[Tensor]) -> Tensor:
-        """Do as `admit` does, for prompts that go on from what `states` gave. Only their new tokens are computed."""
-        first = len(self._lengths)
-        cache = self._reserve(first + len(prompts), max(map(len, prompts)), pasts[0])
-        spans = [
-            (first + i, past.shape[3], len(prompt)) for i, (prompt, past) in enumerate(zip(prompts, pasts, strict=True))
-        ]
-        for (slot, known, length), past in zip(spans, pasts, strict=True):
-            cache[slot, :, :, :, :known] = past
-            self._lengths.append(length)
-        logits, batch = [], []
-        for span in spans:
-            batch.append(span)
-            if span is spans[-1] or sum(length - known for _, known, length in batch) >= _PREFILL_TOKENS:
+    def _prefill_together(self, prompts: list[Tokens]) -> None:
+        model, tree = self.model, PrefixTree(prompts, self.model)
+        hidden = tree.hidden_states(prompts, prefill := _Prefill(tree))
+        if self._with_routes:
+            prefill.planes[_ROUTES] = model.routers.routes().flatten(1)[None]
+        self._layout = self._layout or Layout(prefill.planes)
+        logits, planes = model.logits(hidden[[path[-1] for path in tree.paths]]), self._layout.stacked(prefill.planes)
+        for index, (prompt, path) in enumerate(zip(prompts, tree.paths, strict=True)):
+            nodes = model.tensor(path)
+            states = {name: own[tree.recurrence.prompt_rows[index]] for name, own in prefill.states.items()}
+            past = Past(len(path), [own.index_select(2, nodes) for own in planes], states)
+            self._prefilled[prompt] = past, logits[index]
+        prefill.planes.clear()
+
+    def admit_resumed(self, prompts: Sequence[Tokens], pasts: Sequence[Past]) -> Tensor:
+        """Do as `admit` does, for prompts that go on from a slot's copy. Only their new tokens are computed."""
+        first = len(self.cache.lengths)
+        self._add(pasts, max(map(len, prompts)))
+        self.cache.lengths[first:] = map(len, prompts)
+        logits, batch = [], list[Span]()
+        for index, (prompt, past) in enumerate(zip(prompts, pasts, strict=True)):
+            batch.append((first + index, past.length, len(prompt)))
+            if index == len(prompts) - 1 or sum(length - known for _, known, length in batch) >= _PREFILL_TOKENS:
                 logits.append(
                     self._extend(batch, [t for slot, known, _ in batch for t in prompts[slot - first][known:]])
                 )
                 batch = []
         return torch.cat(logits)
 
-    def _extend(self, spans: list[tuple[int, int, int]], tokens: list[int]) -> Tensor:
-        """Each span is a slot, how many positions it holds, and how many it will hold."""
-        assert self._cache is not None
-        model, cache, counts = self._model, self._cache, [length - known for _, known, length in spans]
+    def _extend(self, spans: list[Span], keys: list[int]) -> Tensor:
+        model, extension = self.model, _Extension(self, spans)
         positions = model.tensor([position for _, known, length in spans for position in range(known, length)])
-        masks = [
-            torch.ones(length - known, length, dtype=torch.bool, device=model.device).tril(known)
-            for _, known, length in spans
-        ]
+        hidden = model.hidden_states(model.inputs(keys), positions, extension)
+        if self._with_routes:
+            for (slot, known, length), own in zip(spans, model.routers.routes().split(extension.counts), strict=True):
+                self.plane(_ROUTES)[slot, 0, known:length] = own.flatten(1)
+        return model.logits(hidden[[end - 1 for end in accumulate(extension.counts)]])
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            outputs, new = [], torch.cat([key, value]).split(counts, 2)
-            for (slot, known, length), queries, states, mask in zip(
-                spans, query.split(counts, 2), new, masks, strict=True
-            ):
-                cache[slot, layer, :, :, known:length] = states
-                keys, values = cache[slot, layer, :, None, :, :length]
-                if model.numerics:
-                    own = torch.arange(known, length, device=model.device)[None]
-                    outputs.append(model.numerics.attention(queries, keys, values, own, scale))
-                else:
-                    outputs.append(
-                        scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
-                    )
-            return torch.cat(outputs, 2).transpose(1, 2).contiguous()
+    def _add(self, pasts: Sequence[Past], length: int) -> None:
+        self._reserve(len(self.cache.lengths) + len(pasts), length, pasts[0])
+        for past in pasts:
+            self.cache.add(past)
 
-        hidden = model.hidden_states(model.inputs(tokens), positions, attend)
-        return model.logits(hidden[[end - 1 for end in accumulate(counts)]])
-
-    def states(self, slot: int) -> Tensor:
-        """Return a copy of the slot's keys and values."""
-        assert self._cache is not None
-        return self._cache[slot, :, :, :, : self._lengths[slot]].clone()
-
-    def _prefill(self, prompts: list[Tokens]) -> None:
-        for batch in pack(prompts, range(len(prompts)), _PREFILL_TOKENS, None):
-            self._prefill_together([prompts[index] for index in batch])
-
-    def _prefill_together(self, prompts: list[Tokens]) -> None:
-        model, tree = self._model, PrefixTree(prompts, self._model)
-        layers = []
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            layers.append(torch.cat([key, value]))
-            return tree.attend(layer, query, key, value, scale)
-
-        hidden = model.hidden_states(tree.inputs, tree.positions, attend)
-        logits, states = model.logits(hidden[[path[-1] for path in tree.paths]]), torch.stack(layers)
-        for prompt, path, row in zip(prompts, tree.paths, logits, strict=True):
-            self._prefilled[prompt] = states.index_select(3, model.tensor(path)), row
-
-    def _reserve(self, slots: int, length: int, like: Tensor) -> Tensor:
-        """Return a cache of at least that size.
-
-        It grows as it is needed, as most responses end long before their cap.
-        """
-        old = self._cache
-        if old is not None and slots <= old.shape[0] and length <= old.shape[4]:
-            return old
-        used = max(self._lengths, default=0)
-        length = max(length, used)
-        # Zeros, since a masked position must still be finite.
-        slots, length = self._capacity(slots, length + max(_CACHE_GROWTH, length // 8))
-        self._cache = like.new_zeros(slots, *like.shape[:3], length, like.shape[4])
-        if old is not None:
-            self._cache[: len(self._lengths), :, :, :, :used] = old[: len(self._lengths), :, :, :, :used]
-        return self._cache
+    def _reserve(self, slots: int, length: int, like: Past | None = None) -> None:
+        if size := self.cache.needs(slots, length):
+            self.cache.resize(*self._capacity(*size), like or self.cache.view(0))
 
     def _capacity(self, slots: int, length: int) -> tuple[int, int]:
         return slots, length
 
     def advance(self, tokens: list[int]) -> Tensor:
         """Append a token to each slot, and return the next-token logits."""
-        assert self._cache is not None
-        count, length = len(tokens), max(self._lengths) + 1
-        self._reserve(count, length, self._cache[0])
+        length = max(self.cache.lengths) + 1
+        self._reserve(len(tokens), length)
         hidden = self._hidden_states(tokens, length)
-        self._lengths = [length + 1 for length in self._lengths]
-        return self._model.logits(hidden)
+        self.cache.lengths = [length + 1 for length in self.cache.lengths]
+        return self.model.logits(hidden)
 
     def _hidden_states(self, tokens: list[int], length: int) -> Tensor:
-        return self._decode(self._model.tensor([tokens, self._lengths]), length)
+        return self._decode(self.model.tensor([tokens, self.cache.lengths]), length, min(self.cache.lengths))
 
-    def _decode(self, inputs: Tensor, length: int) -> Tensor:
+    def _decode(self, inputs: Tensor, length: int, shortest: int = 0) -> Tensor:
         """Decode the first slots' tokens at their positions, all below `length`, without waiting for the device."""
-        assert self._cache is not None
-        model, (tokens, positions), count = self._model, inputs, inputs.shape[1]
-        cache, slots = self._cache[:count], torch.arange(count, device=model.device)
-        unused = torch.arange(length, device=model.device) > positions[:, None]
-        mask = torch.zeros_like(unused, dtype=cache.dtype).masked_fill_(unused, -torch.inf)[:, None, None]
+        tokens, positions = inputs
+        hidden = self.model.hidden_states(tokens, positions, step := _Step(self, positions, shortest, length))
+        if self._with_routes:
+            self.plane(_ROUTES)[step.slots, 0, positions] = self.model.routers.routes().flatten(1)
+        return hidden
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = cache[:, layer].unbind(1)
-            keys[slots, :, positions], values[slots, :, positions] = key[0].transpose(0, 1), value[0].transpose(0, 1)
-            if model.numerics:
-                known = keys[:, :, :length], values[:, :, :length], positions[:, None]
-                output = model.numerics.attention(query.transpose(0, 2), *known, scale)
-                return output.reshape(1, count, query.shape[1], -1)
-            # The query heads that share a key head go in as its positions, so that it is read once.
-            grouped = query[0].transpose(0, 1).reshape(count, key.shape[1], -1, query.shape[-1])
-            output = scaled_dot_product_attention(
-                grouped, keys[:, :, :length], values[:, :, :length], mask, scale=scale
-            )
-            return output.reshape(1, count, query.shape[1], -1)
-
-        return model.hidden_states(tokens, positions, attend)
+    def state_of(self, layer: RecurrentLayer, slots: slice) -> State:
+        named: dict[Any, Tensor] = self.cache.states
+        return {name[1]: own[slots] for name, own in named.items() if name[0] is layer}
 
     def remove(self, slot: int) -> None:
-        assert self._cache is not None
-        length = self._lengths.pop()
-        if slot < len(self._lengths):
-            self._cache[slot, :, :, :, :length] = self._cache[len(self._lengths), :, :, :, :length]
-            self._lengths[slot] = length
-        elif not self._lengths:
+        self.cache.remove(slot)
+        if not self.cache.lengths:
             self._release()
 
     def clear(self) -> None:
-        self._lengths, self._prefilled = [], {}
+        self.cache.lengths, self._prefilled = [], {}
         self._release()
 
     def _release(self) -> None:
-        self._cache = None
+        self.cache = KvCache()
 
 
-class OneByOneDecoder:
-    """It runs any causal model through its own forward, with its own cache if it returns one."""
+class _Prefill(Mixing):
+    """It runs a tree of prompts, and keeps what their slots will need."""
 
-    def __init__(self, model: CausalModel) -> None:
-        self._model = model
-        self._slots: list[tuple[list[int], dict[str, Any]]] = []
+    def __init__(self, tree: PrefixTree) -> None:
+        self._tree, self.planes, self.states = tree, dict[Hashable, Tensor](), dict[Hashable, Tensor]()
 
-    def admit(self, prompts: Sequence[Tokens], still_waiting: Container[Tokens]) -> Tensor:
-        slots: list[tuple[list[int], dict[str, Any]]] = [([], {}) for _ in prompts]
-        self._slots += slots
-        return torch.cat([self._extend(*slot, list(prompt)) for slot, prompt in zip(slots, prompts, strict=True)])
+    def attend(self, layer: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.planes |= {(layer, "key"): key[0], (layer, "value"): value[0]}
+        return self._tree.attend(layer, attention, query, key, value)
 
-    def advance(self, tokens: list[int]) -> Tensor:
-        return torch.cat([self._extend(*slot, [token]) for slot, token in zip(self._slots, tokens, strict=True)])
+    def recur(self, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
+        output, state = self._tree.recurrence(layer, hidden)
+        self.states |= {(layer, name): own for name, own in state.items()}
+        return output
 
-    def _extend(self, history: list[int], caches: dict[str, Any], tokens: list[int]) -> Tensor:
-        history += tokens
-        logits, output = self._model.own_forward(tokens if caches else history, 1, use_cache=True, **caches)
-        caches.update({name: value for name, value in output.items() if isinstance(value, transformers.Cache)})
-        return logits
 
-    def remove(self, slot: int) -> None:
-        self._slots[slot] = self._slots[-1]
-        self._slots.pop()
+def _recur_in_place(layer: RecurrentLayer, hidden: Tensor, state: State) -> Tensor:
+    output, new = layer.run(hidden, state)
+    for name in (name for name in state if new[name] is not state[name]):
+        state[name].copy_(new[name])
+    return output.flatten(0, 1)
 
-    def clear(self) -> None:
-        self._slots = []
+
+class _Extension(Mixing):
+    """It adds several tokens to each of some slots."""
+
+    def __init__(self, decoder: BatchedDecoder, spans: list[Span]) -> None:
+        self._decoder, self._spans, self.counts = decoder, spans, [length - known for _, known, length in spans]
+        self._masks: dict[tuple[int, int | None], Tensor] = {}
+
+    def attend(self, layer: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self._decoder.plane((layer, "key")), self._decoder.plane((layer, "value"))
+        outputs, window, numerics = [], attention.window, self._decoder.model.numerics
+        pieces = zip(self._spans, *(own.split(self.counts, 2) for own in (query, key, value)), strict=True)
+        for (slot, known, length), queries, new_keys, new_values in pieces:
+            keys[slot, :, known:length], values[slot, :, known:length] = new_keys[0], new_values[0]
+            seen, positions = (
+                (keys[slot, None, :, :length], values[slot, None, :, :length]),
+                torch.arange(length, device=query.device),
+            )
+            if numerics:
+                outputs.append(numerics.attention(queries, *seen, positions[None, known:], attention.scale))
+                continue
+            if (slot, window) not in self._masks:
+                self._masks[slot, window] = as_mask(hidden_keys(positions[known:], positions, window), query.dtype)
+            outputs.append(attend(attention, queries, *seen, self._masks[slot, window]))
+        return torch.cat(outputs, 2).transpose(1, 2).contiguous()
+
+    def recur(self, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
+        states = (self._decoder.state_of(layer, slice(slot, slot + 1)) for slot, _, _ in self._spans)
+        pieces = zip(hidden.split(self.counts), states, strict=True)
+        return torch.cat([_recur_in_place(layer, own[None], state) for own, state in pieces])
+
+
+class _Step(Mixing):
+    """It adds one token to each of the first slots, whose positions are from `shortest` up to `length`."""
+
+    def __init__(self, decoder: BatchedDecoder, positions: Tensor, shortest: int, length: int) -> None:
+        self._decoder, self._positions, self._shortest, self._length = decoder, positions, shortest, length
+        self.slots = torch.arange(len(positions), device=positions.device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        positions, count, window = self._positions, len(self.slots), attention.window
+        keys, values = self._decoder.plane((layer, "key")), self._decoder.plane((layer, "value"))
+        keys[self.slots, :, positions], values[self.slots, :, positions] = (
+            key[0].transpose(0, 1),
+            value[0].transpose(0, 1),
+        )
+        span = slice(max(0, self._shortest - window + 1) if window else 0, self._length)
+        seen = query.transpose(0, 2), keys[:count, :, span], values[:count, :, span]
+        if numerics := self._decoder.model.numerics:
+            output = numerics.attention(*seen, positions[:, None], attention.scale)
+        else:
+            if window not in self._masks:
+                is_hidden = hidden_keys(positions, torch.arange(span.start, span.stop, device=positions.device), window)
+                self._masks[window] = as_mask(is_hidden, query.dtype)[:, None, None]
+            output = attend(attention, *seen, self._masks[window])
+        return output.reshape(1, count, query.shape[1], -1)
+
+    def recur(self, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
+        return _recur_in_place(layer, hidden[:, None], self._decoder.state_of(layer, slice(len(self.slots))))

@@ -10,19 +10,33 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from loguru import logger
 from torch import Tensor
 
-from miles_bundled_torch.decoders import BatchedDecoder, OneByOneDecoder, cache_bytes_per_token
+from miles_bundled_torch.comparison import choose_path, heeds_padding
+from miles_bundled_torch.decoders import BatchedDecoder
+from miles_bundled_torch.engine_weights import EngineWeights
 from miles_bundled_torch.in_process import compute
-from miles_bundled_torch.models import CausalModel, as_in_checkpoints, digests, load_module
+from miles_bundled_torch.kv_cache import Past
+from miles_bundled_torch.models import CausalModel
+from miles_bundled_torch.padded_decoder import PaddedDecoder
 from miles_bundled_torch.placement import choose_device, choose_dtype
 from miles_bundled_torch.prefix_cache import PrefixCache
 from miles_bundled_torch.recorded_decoder import CudaGraphs, RecordedDecoder
+from miles_bundled_torch.replay import ROUTES
 from miles_bundled_torch.sampling import sample, uniform
 from miles_bundled_torch.settings import EngineSettings
 from miles_bundled_torch.tracing import tracing
-from miles_core import Engine, Generation, GenerationRequest, MilesError, RunContext, capabilities, prefix_key
+from miles_core import (
+    Engine,
+    Generation,
+    GenerationRequest,
+    InputError,
+    MilesError,
+    Record,
+    RunContext,
+    capabilities,
+    prefix_key,
+)
 
 # Turns of the event loop without a new request, after which the batch is taken as complete.
 _QUIET_TURNS = 8
@@ -36,9 +50,10 @@ class _Job:
     reply: asyncio.Future[Generation]
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    past: Tensor | None = None
+    past: Past | None = None
     """It holds what the prefix cache gave, until the job has a slot."""
     cached_tokens: int = 0
+    records: dict[str, Record] = field(default_factory=dict)
 
     @property
     def longest(self) -> int:
@@ -46,46 +61,52 @@ class _Job:
 
     def answer(self, finish: _Finish) -> None:
         if not self.reply.done():
-            self.reply.set_result(Generation(self.token_ids, self.logprobs, finish, None, self.cached_tokens))
+            self.reply.set_result(
+                Generation(self.token_ids, self.logprobs, finish, None, self.cached_tokens, self.records)
+            )
 
 
 class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngine):
     def __init__(self, settings: EngineSettings, context: RunContext) -> None:
         self._settings, self._config, self._info = settings, context.config, context.model
-        self._numerics, self._blobs = context.numerics, context.blobs
+        self._context, self._numerics, self._records_routes = context, context.numerics, ROUTES in context.records
+        self._gets_adapter = context.config.lora.rank > 0 and "sends_adapter" in context.features("trainer")
         self._device = choose_device(context.config, "engine")
         self._keeps_across_updates = context.config.weights.pause_mode == "in_place"
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._serving: asyncio.Task[None] | None = None
         self._paused = False
-        self._expected: dict[str, bytes] | None = None
 
     async def start(self) -> None:
-        path, dtype = self._config.model.path, choose_dtype(self._config)
-        self._model = model = await compute(
-            CausalModel, path, self._config, dtype, self._numerics, "engine", None, self._blobs
-        )
-        await compute(model.check_causal)
-        if model.why_not_packable:
-            logger.warning("The engine takes its slower path, one sequence at a time: {}.", model.why_not_packable)
-        budget = (self._settings.kv_cache_gib or 2) * 2**30
-        if self._settings.kv_cache_gib is None and self._device.type == "cuda":
-            budget = torch.cuda.get_device_properties(self._device).total_memory / 4
-        self._cache_tokens = budget / cache_bytes_per_token(model)
-        self._decoder = self._new_decoder()
-        self._prefixes = PrefixCache(self._cache_tokens, 2 * self._settings.max_running_requests)
+        await compute(self._load)
 
-    def _new_decoder(self) -> BatchedDecoder | OneByOneDecoder:
-        model = self._model
-        if model.why_not_packable:
-            return OneByOneDecoder(model)
-        rope = getattr(model.module.config, "rope_parameters", None) or {}
+    def _load(self) -> None:
+        config = self._config
+        assert config.model.path is not None
+        self._model = CausalModel(config.model.path, self._context, choose_dtype(config), self._numerics, "engine")
+        choose_path(self._model, "engine", config.rollout.max_context_len)
+        self._weights, self._budget = EngineWeights(self._model), (self._settings.kv_cache_gib or 2) * 2**30
+        if self._settings.kv_cache_gib is None and self._device.type == "cuda":
+            self._budget = torch.cuda.get_device_properties(self._device).total_memory / 4
+        self._decoder = self._new_decoder()
+        self._prefixes = PrefixCache(self._budget, 2 * self._settings.max_running_requests)
+
+    @torch.inference_mode()
+    def _new_decoder(self) -> BatchedDecoder | PaddedDecoder:
+        model, routes = self._model, self._records_routes
+        if routes and not model.routers:
+            raise InputError(f"The record {ROUTES} is asked for, but no router is found in the model {model.path}.")
+        plain = BatchedDecoder(model, routes) if model.packing else PaddedDecoder(model, heeds_padding(model), routes)
+        self._token_bytes, self._state_bytes = plain.cache_bytes()
+        rope = getattr(model.architecture, "rope_parameters", None) or {}
         # These choose their frequencies by the positions, in Python.
         varies = rope.get("rope_type") in ("dynamic", "longrope")
-        if self._device.type == "cuda" and self._settings.cuda_graphs and not varies:
-            return RecordedDecoder(model, partial(CudaGraphs, self._device), self._cache_tokens)
-        return BatchedDecoder(model)
+        # A recording is checked by running its pass twice, which would advance a recurrent state twice.
+        can_record = model.packing and not model.packing.is_recurrent and not varies
+        if self._device.type == "cuda" and self._settings.cuda_graphs and can_record:
+            return RecordedDecoder(model, partial(CudaGraphs, self._device), self._budget / self._token_bytes, routes)
+        return plain
 
     def step_metrics(self) -> dict[str, float]:
         if not isinstance(decoder := getattr(self, "_decoder", None), RecordedDecoder):
@@ -117,34 +138,16 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
     async def load_weights(self, tensors: Mapping[str, Tensor]) -> Collection[str]:
         if not self._paused:
             raise MilesError("The engine must be paused before it is given weights.")
-        return await compute(self._copy_weights, tensors)
-
-    def _copy_weights(self, tensors: Mapping[str, Tensor]) -> list[str]:
-        own = dict(self._model.module.named_parameters(remove_duplicate=False))
-        own |= as_in_checkpoints(self._model.module, list(own.items()))
-        for name, tensor in tensors.items():
-            if name not in own or own[name].shape != tensor.shape:
-                raise MilesError(f"The engine has no weight {name} of the shape {tuple(tensor.shape)}.")
+        await compute(self._weights.load, tensors)
         if not self._keeps_across_updates:
             self._prefixes.clear()
-        for name, tensor in tensors.items():
-            own[name].copy_(tensor.detach())
         return list(tensors)
 
     async def begin_check(self, folder: Path) -> None:
-        self._expected = await compute(self._overwrite_weights, folder)
-
-    def _overwrite_weights(self, folder: Path) -> dict[str, bytes]:
-        expected = digests(load_module(str(folder), self._config, choose_dtype(self._config)))
-        for parameter in self._model.module.parameters():
-            parameter.fill_(math.nan)
-        return expected
+        await compute(self._weights.begin_check, folder, (folder / "adapter").is_dir() and self._gets_adapter)
 
     async def end_check(self) -> list[str]:
-        if self._expected is None:
-            raise MilesError("its process was replaced while its weights were being checked.")
-        found = await compute(digests, self._model.module)
-        return [name for name in found if found[name] != self._expected.get(name)]
+        return await compute(self._weights.end_check)
 
     async def trace(self, prompt: list[int], response: list[int]) -> dict[str, list[int]]:
         @torch.inference_mode()
@@ -170,8 +173,11 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
                 waiting = {job.prompt for job in self._waiting} if joining else set()
                 for slot, finish in (await compute(self._step, freed, len(joining), waiting)).items():
                     self._running[slot].answer(finish)
-            if self._running and self._keeps_across_updates:
-                await compute(self._keep_states, [s for s, job in enumerate(self._running) if not job.reply.done()])
+            interrupted = [slot for slot, job in enumerate(self._running) if not job.reply.done()]
+            if interrupted and self._records_routes:
+                await compute(self._note_routes, interrupted)
+            if interrupted and self._keeps_across_updates:
+                await compute(self._keep_states, interrupted)
         except Exception as error:
             for job in (*self._running, *self._waiting):
                 if not job.reply.done():
@@ -207,7 +213,8 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
                 self._waiting.popleft()
                 continue
             count, longest = len(self._running) + len(joining) + 1, max(longest, self._waiting[0].longest)
-            if count > 1 and (count > self._settings.max_running_requests or count * longest > self._cache_tokens):
+            fits = count * (longest * self._token_bytes + self._state_bytes) <= self._budget
+            if count > 1 and (count > self._settings.max_running_requests or not fits):
                 break
             joining.append(job := self._waiting.popleft())
             job.past = self._prefixes.take(job.request.seed, job.prompt)
@@ -241,14 +248,20 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
                 finishes[slot] = "stop"
             elif len(job.token_ids) >= job.request.sampling.max_tokens:
                 finishes[slot] = "length"
+        self._note_routes(finishes)
         self._keep_states([slot for slot in finishes if not jobs[slot].request.last])
         return finishes
+
+    def _note_routes(self, slots: Collection[int]) -> None:
+        for slot, job in ((slot, self._running[slot]) for slot in slots):
+            if (start := job.request.records.get(ROUTES)) is not None:
+                job.records[ROUTES] = Record(start, self._decoder.routes(slot, start).cpu().numpy())
 
     def _admit_resumed(self, jobs: list[_Job]) -> Tensor:
         assert isinstance(self._decoder, BatchedDecoder)
         pasts = [job.past for job in jobs if job.past is not None]
         for job, past in zip(jobs, pasts, strict=True):
-            job.past, job.cached_tokens = None, past.shape[3]
+            job.past, job.cached_tokens = None, past.length
         return self._decoder.admit_resumed([job.prompt for job in jobs], pasts)
 
     @torch.inference_mode()
@@ -257,7 +270,9 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
         if isinstance(self._decoder, BatchedDecoder):
             for slot in slots:
                 job = self._running[slot]
-                self._prefixes.keep(job.request.seed, (*job.prompt, *job.token_ids[:-1]), self._decoder.states(slot))
+                self._prefixes.keep(
+                    job.request.seed, (*job.prompt, *job.token_ids[:-1]), self._decoder.cache.copy(slot)
+                )
 
     def _has_stop_text(self, job: _Job) -> bool:
         if not (stops := job.request.sampling.stop):

@@ -1,10 +1,17 @@
 """The trained model as others know it: without adapters' layers, and as a Hugging Face folder."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor
+
+from miles_bundled_torch.models import CausalModel, stored_buffers
+from miles_bundled_torch.original import OriginalTensors
+from miles_core import write_weights
 
 
 def _has_adapter(module: Any) -> bool:
@@ -25,15 +32,42 @@ def plain_weights(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterato
     return merged(module, weights)
 
 
-def write_model(folder: Path, module: Any, weights: dict[str, Tensor]) -> None:
-    """Write float32, since most of an update at a small learning rate is below bfloat16's resolution."""
-    plain = {name: weight.float() for name, weight in plain_weights(module, iter(weights.items()))}
-    buffers = dict(module.named_buffers())
-    kept = {name: buffers[name].cpu() for name in module.state_dict().keys() & buffers.keys()}
-    module.save_pretrained(folder, state_dict=plain | kept)
-    # The module has a blank one. The slot `model` copies the original.
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    if _has_adapter(module):
+def write_model(folder: Path, model: CausalModel, weights: Iterator[tuple[str, Tensor]]) -> None:
+    """Write the tensors of the model that went in, under its names.
+
+    They are float32, since most of an update at a small learning rate is below bfloat16's resolution.
+    """
+    module, original, adapter = model.module, OriginalTensors(model.path), dict[str, Tensor]()
+
+    def keeping_adapter() -> Iterator[tuple[str, Tensor]]:
+        from miles_bundled_torch.lora import is_in_adapter
+
+        for name, weight in weights:
+            if is_in_adapter(module, name):
+                adapter[name] = weight.to("cpu", copy=True)
+            yield name, weight
+
+    plain = plain_weights(module, keeping_adapter()) if _has_adapter(module) else weights
+    own = model.in_checkpoint_form(chain(_with_tied(model, plain, original), stored_buffers(module).items()))
+    widened = ((name, t.float() if t.is_floating_point() else t) for name, t in original.completing(own, module))
+    write_weights(folder, widened)
+    module.config.architectures = module.config.architectures or [type(module).__name__]
+    module.config.save_pretrained(folder)
+    if module._auto_class is not None:
+        transformers.dynamic_module_utils.custom_object_save(module, folder, config=module.config)
+    if adapter:
         from miles_bundled_torch.lora import write_adapter
 
-        write_adapter(folder / "adapter", module, weights)
+        write_adapter(folder / "adapter", module, adapter)
+
+
+def _with_tied(
+    model: CausalModel, weights: Iterator[tuple[str, Tensor]], original: OriginalTensors
+) -> Iterator[tuple[str, Tensor]]:
+    """Repeat a tied weight under each further name that the original has, whose own copy would now be stale."""
+    first_names, aliases = {id(own): name for name, own in model.module.named_parameters()}, defaultdict(list)
+    for name, own in model.module.named_parameters(remove_duplicate=False):
+        if first_names[id(own)] != name and model.checkpoint_name(name.rpartition(".")[0]) + ".weight" in original:
+            aliases[first_names[id(own)]].append(name)
+    for name, weight in weights:
+        yield from ((own, weight) for own in (name, *aliases[name]))

@@ -6,25 +6,39 @@ from itertools import compress
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from miles_bundled_torch.arithmetic import Work
 from miles_bundled_torch.models import CausalModel
-from miles_bundled_torch.prefix_tree import PrefixTree, pack
+from miles_bundled_torch.prefix_tree import Keys, PrefixTree, pack
+from miles_bundled_torch.routes import RoutingTally, routes_of, with_routes
 from miles_core import Config, TrainingSequence, prefix_key
 
 
 class TokenScorer:
     def __init__(self, model: CausalModel, config: Config) -> None:
         self.model, self._settings, self._temperature = model, config.train, config.rollout.temperature
-        self.work = Work()
+        self.work, self.routing = Work(), RoutingTally()
+        self.route_shape: tuple[int, ...] | None = None
+        """While it is set, the routers follow the sequences' records, whose rows have this shape."""
+
+    def _sharing_keys(self, sequence: TrainingSequence) -> Keys:
+        keys = _input_of(sequence)
+        return keys if self.route_shape is None else with_routes(keys, routes_of(sequence, self.route_shape))
 
     def micro_batches(self, sequences: list[TrainingSequence], indices: list[int]) -> list[list[int]]:
-        if self.model.why_not_packable:
-            return [[index] for index in indices]
-        inputs, groups = [_input_of(sequences[i]) for i in indices], [sequences[i].group for i in indices]
-        batches = pack(inputs, groups, self._settings.max_tokens, self._settings.micro_batch_size)
-        return [[indices[place] for place in batch] for batch in batches]
+        most_tokens, most_sequences = self._settings.max_tokens, self._settings.micro_batch_size
+        if self.model.packing:
+            inputs, groups = [self._sharing_keys(sequences[i]) for i in indices], [sequences[i].group for i in indices]
+            return [[indices[place] for place in batch] for batch in pack(inputs, groups, most_tokens, most_sequences)]
+        batches: list[list[int]] = []
+        for index in sorted(indices, key=lambda index: -sequences[index].length):
+            count = len(batches[-1]) + 1 if batches else 0
+            if not count or count * sequences[batches[-1][0]].length > most_tokens or count > (most_sequences or count):
+                batches.append([])
+            batches[-1].append(index)
+        return batches
 
     def score(self, sequences: list[TrainingSequence], with_entropy: bool) -> list[Tensor]:
         """Return each sequence's log-probs over its entropies: [2, response tokens], zero where masked, on the CPU."""
@@ -33,22 +47,40 @@ class TokenScorer:
 
     def _score(self, sequences: list[TrainingSequence], with_entropy: bool) -> Tensor:
         model = self.model
-        if model.why_not_packable:
-            length = len(sequences[0].response_ids)
-            states, _ = model.own_forward(_input_of(sequences[0]), length, use_cache=False)
-            predictors, spans = [list(range(length))], [(0, len(_input_of(sequences[0])))]
-        else:
-            tree = PrefixTree([_input_of(sequence) for sequence in sequences], model)
-            states = model.hidden_states(tree.inputs, tree.positions, tree.attend)
-            predictors = [path[len(s.prompt_ids) - 1 :] for s, path in zip(sequences, tree.paths, strict=True)]
-            spans = tree.spans
+        states, paths, spans = (self._packed if model.packing else self._padded)(sequences)
         self.work.tokens += sum(stop - start for start, stop in spans)
         self.work.attended += sum((stop - start) * (stop + start + 1) // 2 for start, stop in spans)
+        predictors = [path[len(s.prompt_ids) - 1 :] for s, path in zip(sequences, paths, strict=True)]
         mask = torch.cat([sequence.mask for sequence in sequences])
         rows = list(compress((row for rows in predictors for row in rows), mask.tolist()))
         targets = list(compress((token for s in sequences for token in s.response_ids), mask.tolist()))
         scores = self._score_rows(states, rows, targets, with_entropy)
         return scores.new_zeros(2, len(mask)).index_copy(1, mask.nonzero()[:, 0].to(model.device), scores)
+
+    def _packed(self, sequences: list[TrainingSequence]) -> tuple[Tensor, list[list[int]], list[tuple[int, int]]]:
+        """Return the states, each sequence's rows of them, and the spans of positions that were computed."""
+        model, routes = self.model, self._routes(sequences)
+        tree = PrefixTree(list(map(self._sharing_keys, sequences)), model, [len(own.prompt_ids) for own in sequences])
+        self._replay([routes[index][start:stop] for index, start, stop in tree.spans] if routes else None)
+        states = tree.hidden_states(list(map(_input_of, sequences)))
+        if model.routers:
+            self.routing.add(*model.routers.counts())
+        return states, tree.paths, [span[1:] for span in tree.spans]
+
+    def _padded(self, sequences: list[TrainingSequence]) -> tuple[Tensor, list[list[int]], list[tuple[int, int]]]:
+        model, inputs, routes = self.model, list(map(_input_of, sequences)), self._routes(sequences)
+        self._replay(list(pad_sequence(routes, batch_first=True, padding_value=-1)) if routes else None)
+        states = model.own_states(inputs)
+        paths = [list(range(row * states.shape[1], row * states.shape[1] + len(own))) for row, own in enumerate(inputs)]
+        if model.routers:
+            self.routing.add(*model.routers.counts(model.tensor([row for path in paths for row in path])))
+        return states.flatten(0, 1), paths, [(0, len(own)) for own in inputs]
+
+    def _routes(self, sequences: list[TrainingSequence]) -> list[Tensor]:
+        return [] if self.route_shape is None else [routes_of(own, self.route_shape) for own in sequences]
+
+    def _replay(self, routes: list[Tensor] | None) -> None:
+        self.model.routers.replayed = None if routes is None else torch.cat(routes).to(self.model.device, torch.int64)
 
     def _score_rows(self, states: Tensor, rows: list[int], targets: list[int], with_entropy: bool) -> Tensor:
         """Each distinct row's logits are made once, and only one chunk of them is alive at a time.
@@ -74,7 +106,7 @@ class TokenScorer:
         return torch.cat(scores, 1).index_select(1, order.argsort())
 
     def _score_chunk(self, states: Tensor, rows: Tensor, tokens: Tensor, with_entropy: bool) -> Tensor:
-        logits = states if self.model.why_not_packable else self.model.logits(states)
+        logits = self.model.logits(states)
         # By a tensor, as the engine does: CUDA would multiply by a number's reciprocal.
         logprobs = self.model.log_softmax(
             logits if self._temperature == 1 else logits / logits.new_tensor([self._temperature])
@@ -91,7 +123,9 @@ class ValueScorer(TokenScorer):
     """It scores with a critic, whose one logit is a value that takes the place of the log-prob."""
 
     def _score_chunk(self, states: Tensor, rows: Tensor, tokens: Tensor, with_entropy: bool) -> Tensor:
-        values = (states if self.model.why_not_packable else self.model.logits(states))[:, 0].index_select(0, rows)
+        # Not through `logits`, as a model may cap or scale those.
+        head = self.model.module.get_output_embeddings()
+        values = (head(states) if self.model.head else states)[:, 0].float().index_select(0, rows)
         return torch.stack([values, torch.zeros_like(values)])
 
 

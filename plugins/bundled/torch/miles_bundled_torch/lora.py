@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,15 +10,16 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from miles_bundled_torch.optimizer import in_text_only_class
 from miles_core import Config, InputError, derive_seed
 
 _NAME, _PREFIX = "default", "base_model.model."
 
 
-def add_adapter(module: Any, config: Config, start: str | None) -> None:
+def add_adapter(module: Any, backbone: Any, config: Config, start: str | None) -> None:
     """Add the adapter in place, and leave only that to train."""
     settings = config.lora
     names = [name.strip() for entry in settings.target_modules for name in entry.split(",") if name.strip()]
@@ -33,7 +35,11 @@ def add_adapter(module: Any, config: Config, start: str | None) -> None:
     if lora.layer_replication:
         raise InputError(f"The adapter {start} adds layers to its base model (layer_replication), so it is not merged.")
     if names or not start:
-        lora.target_modules = "all-linear" if names in ([], ["all-linear"]) else set(names)
+        lora.target_modules = _all_linear(backbone) if names in ([], ["all-linear"]) else set(names)
+        if module.config.get_text_config() is not module.config:
+            # Text never reaches a vision tower, whose layers may have the same names.
+            inside = next(name for name, part in module.named_modules() if part is backbone)
+            lora.exclude_modules = rf"(?!{re.escape(inside)}\.|lm_head$).*"
     # Seeded, since all ranks must start from the same adapter.
     with torch.random.fork_rng(devices=[]), _reading(start):
         torch.manual_seed(derive_seed(config.run.seed, "adapter"))
@@ -51,6 +57,14 @@ def add_adapter(module: Any, config: Config, start: str | None) -> None:
     if start:
         # peft stores the embedding and the head with an adapter that adapts them, or that came with new tokens.
         module.stored_with_adapter = {name.removeprefix(_PREFIX) for name in _load_weights(wrapped, start)}
+
+
+def _all_linear(backbone: Any) -> str | set[str]:
+    """Beside stacked experts, name each layer with its parent, or peft would adapt the experts and the routers too."""
+    if not any(weight.ndim == 3 and ".experts." in name for name, weight in backbone.named_parameters()):
+        return "all-linear"
+    layers = (name for name, part in backbone.named_modules() if isinstance(part, torch.nn.Linear))
+    return {re.sub(r"^.*\.\d+\.", "", name) for name in layers}
 
 
 def merge_adapter(module: Any, path: str) -> None:
@@ -99,6 +113,12 @@ def _load_weights(wrapped: Any, path: str) -> list[str]:
     """Load strictly, as peft only warns of weights that are missing or left over, and return their names."""
     with _reading(path):
         weights = peft.utils.load_peft_weights(path, device="cpu")
+        # An adapter may have been made for the text-only class of a vision model.
+        own = {
+            in_text_only_class(name): name
+            for name in peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+        }
+        weights = {own.get(name, name): tensor for name, tensor in weights.items()}
         report = peft.set_peft_model_state_dict(wrapped, weights)
     trained = {name for name, parameter in wrapped.named_parameters() if parameter.requires_grad}
     if odd := sorted({*report.unexpected_keys, *trained.intersection(report.missing_keys)}):
@@ -158,9 +178,32 @@ def merged(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple
             yield f"{owner}.weight", torch.addmm(base, *factors, alpha=layer.scaling[_NAME])
 
 
+def is_in_adapter(module: Any, name: str) -> bool:
+    return ".lora_" in name or name in getattr(module, "stored_with_adapter", ())
+
+
+def as_published(module: Any, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the adapter's weights as engines take them, with the scale in B."""
+    layers = adapted_layers(module)
+    for name, weight in weights:
+        layer, is_up, _ = name.partition(".lora_B.")
+        scaled = weight.float() * layers[layer].scaling[_NAME] if is_up else weight
+        yield name.replace(f".{_NAME}.", ".").replace(".base_layer.", "."), scaled
+
+
+def published_factors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yield the same from an exported adapter."""
+    lora = _read_config(str(folder))
+    for name, weight in load_file(folder / "adapter_model.safetensors").items():
+        layer, is_up, _ = (name := name.removeprefix(_PREFIX)).partition(".lora_B.")
+        alpha = lora.alpha_pattern.get(peft.utils.other.get_pattern_key(lora.alpha_pattern, layer), lora.lora_alpha)
+        if ".lora_" in name:
+            rank = weight.shape[1] ** (0.5 if lora.use_rslora else 1)
+            yield name, weight.float() * (alpha / rank) if is_up else weight
+
+
 def write_adapter(folder: Path, module: Any, weights: Mapping[str, Tensor]) -> None:
     """Write the adapter's part of the module's weights, as `PeftModel.from_pretrained` reads it."""
     module.peft_config[_NAME].save_pretrained(folder)
-    own = (name for name in weights if ".lora_" in name or name in getattr(module, "stored_with_adapter", ()))
-    named = {_PREFIX + name.replace(f".{_NAME}.", "."): weights[name].contiguous() for name in own}
+    named = {_PREFIX + name.replace(f".{_NAME}.", "."): own.contiguous() for name, own in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -1,6 +1,7 @@
 """Float32 master weights and their optimizer, whatever the model computes in."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,20 @@ from torch import Tensor, nn
 
 from miles_core import Config, InputError, MilesError
 
+_OF_A_TOWER = re.compile(r"(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio)")
+
+
+def in_text_only_class(name: str) -> str:
+    """Return what the text-only class of a vision model calls one of its modules or weights."""
+    return name.replace("model.language_model.", "model.")
+
 
 class Optimizer:
     """It optimizes float32 tensors, and writes and reads their checkpoint."""
 
     def __init__(self, masters: dict[str, Tensor], config: Config) -> None:
         self.masters = masters
+        self._text_only_names = {in_text_only_class(name): name for name in masters if ".language_model." in name}
         self._settings = settings = config.optim
         self._average: dict[str, Tensor] = {}
         # As in Megatron, biases and norm scales do not decay.
@@ -112,12 +121,21 @@ class Optimizer:
             logger.warning("The checkpoint has no average, so that starts again from the actor.")
             self.keep_average()
         for full_name, tensor in () if weights_only else self._read(folder, "optimizer"):
-            name, _, key = full_name.rpartition("/")
-            self._optimizer.state[self.masters[name]][key] = tensor.to(self.masters[name].device, copy=True)
+            stored, _, key = full_name.rpartition("/")
+            if (master := self.masters.get(self._own_name(stored) or "")) is not None:
+                self._optimizer.state[master][key] = tensor.to(master.device, copy=True)
+
+    def _own_name(self, stored: str) -> str | None:
+        """Format 1 trained some vision models in their text-only class, and some with their towers, which give None."""
+        if stored in self.masters or not self._text_only_names:
+            return stored
+        return self._text_only_names.get(stored, None if _OF_A_TOWER.search(stored) else stored)
 
     def _fill(self, tensors: dict[str, Tensor], folder: Path, kind: str) -> None:
         unread = dict(tensors)
-        for name, tensor in self._read(folder, kind):
+        for stored, tensor in self._read(folder, kind):
+            if (name := self._own_name(stored)) is None:
+                continue
             if name not in unread or unread[name].shape != tensor.shape:
                 raise other_architecture(folder)
             unread.pop(name).copy_(tensor)

@@ -14,13 +14,13 @@ def _engine(settings: EngineSettings, context: RunContext) -> Engine:
 def _trainer(settings: TorchSettings, context: RunContext) -> Trainer:
     from miles_bundled_torch.trainer import TorchTrainer
 
-    return TorchTrainer(context.config, context.numerics, context.blobs)
+    return TorchTrainer(settings, context)
 
 
 def _sharded_trainer(settings: TorchSettings, context: RunContext) -> Trainer:
     from miles_bundled_torch.sharded_trainer import ShardedTrainer
 
-    return ShardedTrainer(context.config, context.numerics, context.blobs)
+    return ShardedTrainer(settings, context)
 
 
 def _lacks() -> list[str]:
@@ -35,7 +35,17 @@ def _lacks() -> list[str]:
     return []
 
 
-_FEATURES = ("teacher", "role_adapters", "role_offload", "lora", "critic", "ema", "frozen_models")
+_FEATURES = (
+    "teacher",
+    "role_adapters",
+    "role_offload",
+    "lora",
+    "critic",
+    "ema",
+    "frozen_models",
+    "routing_replay",
+    "sends_adapter",
+)
 _ATTACHMENTS = ("embedding",)
 ENGINE = Provider(
     "torch",
@@ -46,6 +56,8 @@ ENGINE = Provider(
     default=True,
     lacks=_lacks,
     attachments=_ATTACHMENTS,
+    features=("lora",),
+    records=("routes",),
     help="Continuous batching on transformers' model code.",
 )
 TRAINER = Provider(

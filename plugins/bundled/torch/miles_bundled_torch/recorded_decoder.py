@@ -51,8 +51,10 @@ def rounded_up(count: int, least: int) -> int:
 class RecordedDecoder(BatchedDecoder):
     """A recording holds the cache's address, so the cache stays between steps, and growing it drops them all."""
 
-    def __init__(self, model: CausalModel, new_recorder: Callable[[], Recorder], max_tokens: float) -> None:
-        super().__init__(model)
+    def __init__(
+        self, model: CausalModel, new_recorder: Callable[[], Recorder], max_tokens: float, with_routes: bool = False
+    ) -> None:
+        super().__init__(model, with_routes)
         self._new_recorder, self._max_tokens = new_recorder, max_tokens
         self._recorder: Recorder | None = None
         self._replays: dict[tuple[int, int], tuple[Tensor, Pass]] = {}
@@ -65,10 +67,8 @@ class RecordedDecoder(BatchedDecoder):
     def _capacity(self, slots: int, length: int) -> tuple[int, int]:
         self._replays, self._recorder = {}, None
         needed = rounded_up(slots, 8), rounded_up(length, 64)
-        if self._cache is None:
-            return needed
         # Not smaller in either way if the budget allows, or each step's start and end would undo each other.
-        both = max(needed[0], self._cache.shape[0]), max(needed[1], self._cache.shape[4])
+        both = max(needed[0], self.cache.capacity[0]), max(needed[1], self.cache.capacity[1])
         return both if both[0] * both[1] <= self._max_tokens else needed
 
     def _hidden_states(self, tokens: list[int], length: int) -> Tensor:
@@ -77,9 +77,9 @@ class RecordedDecoder(BatchedDecoder):
         shape = rounded_up(len(tokens), 8), rounded_up(length, 64)
         # The padding writes to the first position of slots that are free.
         padding = [0] * (shape[0] - len(tokens))
-        given = torch.tensor([tokens + padding, self._lengths + padding])
+        given = torch.tensor([tokens + padding, self.cache.lengths + padding])
         if shape not in self._replays:
-            return self._record(shape, given.to(self._model.device))[: len(tokens)]
+            return self._record(shape, given.to(self.model.device))[: len(tokens)]
         inputs, replay = self._replays[shape]
         inputs.copy_(given)
         return replay()[: len(tokens)]

@@ -20,6 +20,7 @@ class TorchSettings:
     threads: int | None = setting(
         None, "CPU threads of both together. Unset: torch's choice.", flag="--threads", minimum=1
     )
+    families: tuple[str, ...] = setting((), "Families to add. Each serves the model types that it names.")
 
 
 @dataclass(frozen=True)

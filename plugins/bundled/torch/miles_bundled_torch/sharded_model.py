@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from miles_bundled_torch.models import CausalModel
-from miles_core import Blobs, Config, Numerics
+from miles_bundled_torch.models import CausalModel, Prepare
+from miles_core import Numerics, RunContext
 
 T = TypeVar("T")
 
@@ -33,17 +33,16 @@ class ShardedModel(CausalModel):
     def __init__(
         self,
         path: str,
-        config: Config,
+        context: RunContext,
         dtype: torch.dtype,
         numerics: Numerics | None,
-        prepare: Callable[[Any], None],
+        prepare: Prepare,
         all_trained: bool,
-        blobs: Blobs | None,
     ) -> None:
         self._computes_in = dtype
         # In the files' own type the ranks of a machine share one mapping of them, instead of each having a copy.
         lossless = not all_trained or _is_stored_in_bfloat16(path)
-        super().__init__(path, config, dtype if lossless else torch.float32, numerics, prepare=prepare, blobs=blobs)
+        super().__init__(path, context, dtype if lossless else torch.float32, numerics, prepare=prepare)
 
     def _place(self) -> None:
         module = self.module

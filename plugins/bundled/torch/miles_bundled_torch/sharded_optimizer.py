@@ -52,7 +52,11 @@ class ShardedOptimizer(Optimizer):
                     yield name, files[0].get_tensor(name)
                     continue
                 lengths = [shard.get_shape()[0] for shard in shards]
-                if kind == "model" and sum(lengths) != len(self._parameters.get(name, ())):
+                if (
+                    kind == "model"
+                    and (own := self._own_name(name))
+                    and sum(lengths) != len(self._parameters.get(own, ()))
+                ):
                     raise other_architecture(folder)
                 wanted, start = row_range(sum(lengths)), 0
                 pieces = [torch.empty(0, *shards[0].get_shape()[1:])]

@@ -1,16 +1,17 @@
 """The trainer `fsdp`: the built-in trainer, with each rank taking a share of the sequences and of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from miles_bundled_torch.logprobs import TokenScorer
-from miles_bundled_torch.models import CausalModel
+from miles_bundled_torch.models import CausalModel, Prepare
+from miles_bundled_torch.routes import RoutingTally
 from miles_bundled_torch.sharded_model import ShardedModel, gathered
 from miles_bundled_torch.sharded_optimizer import ShardedOptimizer
-from miles_bundled_torch.trainer import Prepare, TorchTrainer
+from miles_bundled_torch.trainer import TorchTrainer
 from miles_core import Numerics, TrainingSequence, balanced, capabilities
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ class ShardedTrainer(TorchTrainer, capabilities.DistributedTrainer):
     distributed = True
 
     def _load(self, path: str, numerics: Numerics | None, prepare: Prepare, all_trained: bool) -> ShardedModel:
-        return ShardedModel(path, self._config, self._dtype, numerics, prepare, all_trained, self._blobs)
+        return ShardedModel(path, self._context, self._dtype, numerics, prepare, all_trained)
 
     def _optimizer_of(self, model: CausalModel) -> ShardedOptimizer:
         return ShardedOptimizer(model.module, self._config)
@@ -36,17 +37,26 @@ class ShardedTrainer(TorchTrainer, capabilities.DistributedTrainer):
         # Each pass is a collective, so a rank with less to do goes through the motions.
         for _ in range(rounds - len(own)):
             mask = torch.ones(1, dtype=torch.bool)
-            idle = sequences[0].replace(prompt_ids=[0], response_ids=[0], attachments=(), mask=mask)
+            idle = sequences[0].replace(prompt_ids=[0], response_ids=[0], attachments=(), records={}, mask=mask)
+            routing, scorer.routing = scorer.routing, RoutingTally()
             (scores,) = scorer.score([idle], with_entropy=False)
+            scorer.routing = routing
             if scores.requires_grad:
                 scores.backward(torch.zeros_like(scores))
+
+    @property
+    def _is_first_rank(self) -> bool:
+        return torch.distributed.get_rank() == 0
 
     def _from_all_ranks(self, own: T) -> list[T]:
         everyone = [own] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(everyone, own)
         return everyone
 
-    def _full_weights(self, as_masters: bool) -> Iterator[tuple[str, Tensor]]:
+    def _full_weights(self, as_masters: bool, wanted: Callable[[str], object] = bool) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._model.module.named_parameters():
-            if (weight := gathered(parameter, parameter.dtype if as_masters else self._dtype)) is not None:
+            if (
+                wanted(name)
+                and (weight := gathered(parameter, parameter.dtype if as_masters else self._dtype)) is not None
+            ):
                 yield name, weight

@@ -17,18 +17,22 @@ from torch.utils.checkpoint import checkpoint
 
 from miles_bundled_torch import preparing
 from miles_bundled_torch.arithmetic import Work, best_rate
+from miles_bundled_torch.comparison import choose_path
 from miles_bundled_torch.exporting import adapter_scales, plain_weights, write_model
 from miles_bundled_torch.logprobs import TokenScorer, ValueScorer
-from miles_bundled_torch.models import CausalModel, as_in_checkpoints
-from miles_bundled_torch.optimizer import MasterOptimizer, Optimizer
+from miles_bundled_torch.models import CausalModel, Prepare, stored_buffers
+from miles_bundled_torch.optimizer import MasterOptimizer, Optimizer, in_text_only_class
 from miles_bundled_torch.placement import choose_dtype
 from miles_bundled_torch.prefix_tree import PrefixTree
+from miles_bundled_torch.replay import ROUTES
+from miles_bundled_torch.routes import RoutingTally
+from miles_bundled_torch.settings import TorchSettings
 from miles_bundled_torch.tracing import tracing
 from miles_core import (
-    Blobs,
     Config,
     InputError,
     Numerics,
+    RunContext,
     SequenceLoss,
     Tally,
     Trainer,
@@ -39,7 +43,6 @@ from miles_core import (
 )
 
 T = TypeVar("T")
-Prepare = Callable[[Any], None]
 _HOST, _SCALES = torch.device("cpu"), "adapter-scales.json"
 
 
@@ -51,9 +54,11 @@ class TorchTrainer(
     capabilities.OffloadingTrainer,
     capabilities.TracingTrainer,
 ):
-    def __init__(self, config: Config, numerics: Numerics | None = None, blobs: Blobs | None = None) -> None:
+    def __init__(self, settings: TorchSettings, context: RunContext) -> None:
+        config, self._context, self._numerics = context.config, context, context.numerics
         assert config.model.path is not None
-        self._config, self._path, self._numerics, self._blobs = config, config.model.path, numerics, blobs
+        self._config, self._path = config, config.model.path
+        self._sends_adapter = config.lora.rank > 0 and "lora" in context.features("engine")
         self._dtype = choose_dtype(config)
         self._scorers: dict[str, TokenScorer] = {}
         """It holds the scorer of each input that is not the actor's."""
@@ -72,8 +77,6 @@ class TorchTrainer(
                     name, role.load or self._path, adapter=role.lora_adapter_path, cpu_offload=role.cpu_offload
                 )
         self._model, self._optimizer = self._start_trained(self._path, preparing.as_actor, self._numerics)
-        if reason := self._model.why_not_packable:
-            logger.warning("The trainer takes its slower path, one sequence at a time: {}.", reason)
         self._actor = TokenScorer(self._model, config)
         self._rate = best_rate(self._model.device, self._dtype, torch.get_num_threads())
         if config.ema.enabled:
@@ -88,25 +91,25 @@ class TorchTrainer(
         # With the actor's arithmetic, a reference that equals the actor has no divergence from it.
         numerics = self._numerics if name == "ref_logprobs" else None
         model = self._load(path, numerics, partial(preparing.as_frozen, adapter), all_trained=False)
-        model.check_causal()
+        choose_path(model, "trainer", self._config.rollout.max_context_len)
         self._scorers[name] = TokenScorer(model, self._config)
         if cpu_offload:
             self._on_host.add(model)
             model.move(_HOST)
 
     def _start_trained(
-        self, path: str, role: Callable[[Config, Any], None], numerics: Numerics | None
+        self, path: str, role: Callable[[Config, Any, Any], None], numerics: Numerics | None
     ) -> tuple[CausalModel, Optimizer]:
         model = self._load(path, numerics, partial(role, self._config), all_trained=not self._config.lora.rank)
         optimizer = self._optimizer_of(model)
-        model.check_causal()
+        choose_path(model, "trainer", self._config.rollout.max_context_len)
         if self._config.train.recompute == "full":
             _recompute_layers(model, path)
         return model, optimizer
 
     def _load(self, path: str, numerics: Numerics | None, prepare: Prepare, all_trained: bool) -> CausalModel:
         dtype = torch.float32 if all_trained else self._dtype
-        return CausalModel(path, self._config, dtype, numerics, prepare=prepare, blobs=self._blobs)
+        return CausalModel(path, self._context, dtype, numerics, prepare=prepare)
 
     def _optimizer_of(self, model: CausalModel) -> Optimizer:
         return MasterOptimizer(model.module, self._dtype, self._config)
@@ -118,6 +121,10 @@ class TorchTrainer(
         for batch in scorer.micro_batches(sequences, balanced(sequences, 1)[0]):
             yield dict(zip(batch, scorer.score([sequences[index] for index in batch], with_entropy), strict=True))
 
+    @property
+    def _is_first_rank(self) -> bool:
+        return True
+
     def _from_all_ranks(self, own: T) -> list[T]:
         return [own]
 
@@ -126,6 +133,7 @@ class TorchTrainer(
         if name not in self._scorers and name not in self._actors_inputs:
             raise InputError(f"The trainer has no model that gives the input {name!r}.")
         scorer, wants_entropy, tally = self._scorers.get(name, self._actor), name == "entropy", Tally(sequences)
+        scorer.route_shape = _route_shape(sequences) if name in ("old_logprobs", "entropy") else None
         with ExitStack() as afterwards:
             if scorer.model in self._on_host:
                 afterwards.callback(scorer.model.move, _HOST)
@@ -156,13 +164,14 @@ class TorchTrainer(
     def update(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float) -> Update:
         names = ("logprobs", "entropy") if self._with_entropy else ("logprobs",)
         work = self._actor.work = Work()
+        self._actor.route_shape, self._actor.routing = _route_shape(sequences), RoutingTally()
         seen, sums = self._backward(self._actor, sequences, loss, names)
         pairs = [(s, own) for s, own in zip(sequences, seen, strict=True) if s.must_match is not None]
         if any((own != sequence.rollout_logprobs)[sequence.must_match].any() for sequence, own in pairs):
             return Update(math.nan, sums, seen)
-        tokens, ideal = zip(
-            *self._from_all_ranks((work.tokens, work.flops(self._model.module) / self._rate)), strict=True
-        )
+        if self._model.routers:
+            sums |= self._actor.routing.metrics(self._from_all_ranks, self._actor.route_shape is not None)
+        tokens, ideal = zip(*self._from_all_ranks((work.tokens, work.flops(self._model) / self._rate)), strict=True)
         return Update(self._optimizer.step(lr), sums, seen, sum(tokens), fmean(ideal))
 
     def update_critic(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float) -> Update:
@@ -178,23 +187,29 @@ class TorchTrainer(
 
     @torch.no_grad()
     def trace(self, keys: list[int]) -> dict[str, list[int]]:
-        def run() -> None:
-            tree = PrefixTree([keys], model)
-            model.hidden_states(tree.inputs, tree.positions, tree.attend)
-
-        with tracing((model := self._model).module) as trace:
-            model.with_full_weights(run)
+        self._model.routers.replayed = None
+        with tracing(self._model.module) as trace:
+            self._model.with_full_weights(lambda: PrefixTree([keys], self._model).hidden_states([keys]))
         return trace
 
-    def _full_weights(self, as_masters: bool) -> Iterator[tuple[str, Tensor]]:
-        """Yield the actor's weights on the first rank: as float32 masters, or as it computes with them."""
-        masters = self._optimizer.masters if as_masters else {}
-        return ((name, masters.get(name, own).detach()) for name, own in self._model.module.named_parameters())
+    def _full_weights(self, as_masters: bool, wanted: Callable[[str], object] = bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield the actor's parameters on the first rank: as float32 masters, or as it computes with them."""
+        masters, named = self._optimizer.masters if as_masters else {}, self._model.module.named_parameters()
+        return ((name, masters.get(name, own).detach()) for name, own in named if wanted(name))
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        model = self._model
+        if self._sends_adapter:
+            from miles_bundled_torch import lora
+
+            own = self._full_weights(True, partial(lora.is_in_adapter, model.module))
+            for name, weight in lora.as_published(model.module, own):
+                yield model.checkpoint_name(name) if ".lora_" in name else name, weight.to(self._dtype)
+            return
         # Adapters are merged as for an export, so that the two round alike.
-        weights = plain_weights(self._model.module, self._full_weights(as_masters=self._config.lora.rank > 0))
-        return as_in_checkpoints(self._model.module, ((name, weight.to(self._dtype)) for name, weight in weights))
+        weights = plain_weights(model.module, self._full_weights(as_masters=self._config.lora.rank > 0))
+        yield from model.in_checkpoint_form((name, weight.to(self._dtype)) for name, weight in weights)
+        yield from model.in_checkpoint_form(stored_buffers(model.module).items())
 
     def offload(self) -> None:
         self._move(_HOST)
@@ -220,23 +235,35 @@ class TorchTrainer(
 
     def load(self, folder: Path, *, weights_only: bool) -> None:
         self._optimizer.load(folder, weights_only)
-        if self._config.lora.rank and json.loads((folder / _SCALES).read_text()) != adapter_scales(self._model.module):
-            raise InputError(
-                f"The adapter in {folder} has another scale. Give its --lora-alpha and --lora-adapter-path."
-            )
+        if self._config.lora.rank:
+            own, stored = adapter_scales(self._model.module), json.loads((folder / _SCALES).read_text())
+            if {name: stored.get(name) or stored.get(in_text_only_class(name)) for name in own} != own:
+                raise InputError(
+                    f"The adapter in {folder} has another scale. Give its --lora-alpha and --lora-adapter-path."
+                )
         if self._critic_optimizer is not None and (folder / "critic").is_dir():
             self._critic_optimizer.load(folder / "critic", weights_only)
         elif self._critic_optimizer is not None:
             logger.warning("The checkpoint has no critic, so that starts untrained.")
 
     def export(self, folder: Path) -> None:
-        if weights := {name: weight.cpu() for name, weight in self._full_weights(as_masters=True)}:
-            write_model(folder, self._model.module, weights)
+        weights = self._full_weights(as_masters=True)
+        try:
+            if self._is_first_rank:
+                write_model(folder, self._model, weights)
+        finally:
+            # Sharded trainers gather as they go, so every rank must go all the way.
+            for _ in weights:
+                pass
+
+
+def _route_shape(sequences: list[TrainingSequence]) -> tuple[int, ...] | None:
+    return next((own.records[ROUTES][0].values.shape[1:] for own in sequences if own.records.get(ROUTES)), None)
 
 
 def _recompute_layers(model: CausalModel, path: str) -> None:
     # transformers' own switch works only in training mode, which would also turn dropout on.
-    layers = [m for m in model.module.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
+    layers = [m for m in model.backbone.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
     if not layers:
         raise InputError(f"--recompute-granularity full finds no layers to recompute in the model {path}.")
     for layer in layers:

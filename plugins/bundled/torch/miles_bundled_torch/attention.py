@@ -1,0 +1,57 @@
+"""Attention under an additive mask, of every kind that a family can describe."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from miles_bundled_torch.family import Attention
+
+
+def is_fusable(attention: Attention) -> bool:
+    """Say whether torch's fused kernels can compute it."""
+    return attention.soft_cap is None and attention.sinks is None
+
+
+def as_mask(is_hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+
+
+def hidden_keys(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """Mark, from their positions in one sequence, the keys that each query does not see."""
+    distance = queries[..., None] - keys
+    return distance < 0 if window is None else (distance < 0) | (distance >= window)
+
+
+def as_wide_as(key: Tensor, value: Tensor) -> Tensor:
+    """Pad values that are narrower than their keys, as in MLA, since fused kernels need equal widths."""
+    return pad(value, (0, key.shape[-1] - value.shape[-1])) if value.shape[-1] < key.shape[-1] else value
+
+
+def attend(attention: Attention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """All are [sequence, head, token, width]. The mask is [query, key] or [sequence, 1, query, key]."""
+    (sequences, heads, count, _), key_heads = query.shape, key.shape[1]
+    if count > 1 and is_fusable(attention):
+        if query.is_cuda:
+            # CUDA's only fused kernel that takes a mask wants as many key heads as query heads.
+            key, value = (own.repeat_interleave(heads // key_heads, 1) for own in (key, value))
+        options = {"scale": attention.scale, "enable_gqa": heads != key.shape[1]}
+        return scaled_dot_product_attention(query, key, as_wide_as(key, value), mask, **options)[..., : value.shape[-1]]  # type: ignore[arg-type]
+    # The query heads that share a key head go in as its positions, so that it is read once.
+    grouped = query.reshape(sequences, key_heads, -1, query.shape[-1])
+    if is_fusable(attention) and key.shape[-1] == value.shape[-1]:
+        output = scaled_dot_product_attention(grouped, key, value, mask, scale=attention.scale)
+    else:
+        weights = _weights(attention, (grouped @ key.mT).view(sequences, heads, count, -1), mask)
+        output = weights.to(value.dtype).reshape(sequences, key_heads, -1, key.shape[2]) @ value
+    return output.reshape(sequences, heads, count, -1)
+
+
+def _weights(attention: Attention, products: Tensor, mask: Tensor) -> Tensor:
+    if (cap := attention.soft_cap) is None:
+        scores = torch.add(mask, products.float(), alpha=attention.scale)
+    else:
+        scores = torch.add(mask, (products.float() * (attention.scale / cap)).tanh(), alpha=cap)
+    if attention.sinks is None:
+        return scores.softmax(-1)
+    sinks = attention.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]

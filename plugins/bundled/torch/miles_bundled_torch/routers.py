@@ -1,0 +1,74 @@
+"""Recording the experts that a model's routers choose, and making them choose recorded ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from miles_core import MilesError
+
+
+class _Choosing(TorchFunctionMode):
+    """It answers a router's top-k over all experts with the given ones and their live scores.
+
+    The router's own softmax, bias and scaling then apply to them, and it keeps its gradient.
+    """
+
+    def __init__(self, experts: Tensor, width: int) -> None:
+        super().__init__()
+        self._experts, self._width, self.own = experts, width, list[Tensor]()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, wanted = function(*args, **kwargs or {}), self._experts
+        if function not in (torch.topk, Tensor.topk) or args[0].shape != (len(wanted), self._width):
+            return result
+        self.own.append(result[1])
+        experts = wanted.where(wanted >= 0, result[1])
+        return torch.return_types.topk((args[0].gather(-1, experts), experts))
+
+
+class Routers:
+    """Routes are [tokens, layers, experts per token]. A dense layer's are zero, and -1 leaves the choice free."""
+
+    def __init__(self, routers: dict[int, Any], layers: int) -> None:
+        self._layers, self._widths = layers, {number: len(router.weight) for number, router in routers.items()}
+        self.replayed: Tensor | None = None
+        """While it is set, the routers follow it. It must stay until the backward pass has recomputed them."""
+        self._chosen, self._own = dict[int, Tensor](), dict[int, Tensor]()
+        for number, router in routers.items():
+            router.forward = partial(self._route, number, router.forward)
+
+    def __bool__(self) -> bool:
+        return bool(self._widths)
+
+    def _route(self, layer: int, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self.replayed is None:
+            result = forward(*arguments, **keywords)
+            self._own[layer] = result[2]
+        else:
+            with _Choosing(self.replayed[:, layer], self._widths[layer]) as choosing:
+                result = forward(*arguments, **keywords)
+            if len(choosing.own) != 1:
+                raise MilesError(f"the router of layer {layer} does not choose by one top-k, so it cannot be replayed.")
+            self._own[layer] = choosing.own[0]
+        self._chosen[layer] = result[2]
+        return result
+
+    def routes(self) -> Tensor:
+        """Return those of the last pass."""
+        dense = torch.zeros_like(next(iter(self._chosen.values())))
+        return torch.stack([self._chosen.get(layer, dense) for layer in range(self._layers)], 1).short()
+
+    def counts(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return, of the last pass, each router's tokens per expert, and how many tokens' routes replay changed."""
+        chosen, own = (torch.stack([found[layer] for layer in self._widths]) for found in (self._chosen, self._own))
+        if rows is not None:
+            chosen, own = chosen[:, rows], own[:, rows]
+        load = chosen.new_zeros(len(chosen), max(self._widths.values()))
+        load.scatter_add_(1, chosen.flatten(1), torch.ones_like(chosen).flatten(1))
+        # Some routers do not sort their choices.
+        changed = (chosen.sort().values != own.sort().values).any(-1)
+        return load, torch.stack([changed.sum(), changed.new_tensor(changed.numel(), dtype=torch.int64)])
