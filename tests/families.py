@@ -41,6 +41,8 @@ TEXT = {
     "gpt_oss": ("gpt_oss", HEAD | WINDOW | dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64, max_position_embeddings=131072)),
     "glm4_moe": ("glm4_moe", HEAD | ROUTED),
     "deepseek_v3": ("deepseek_v3", ROUTED | dict(num_key_value_heads=4, q_lora_rank=32, kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16)),
+    "mixtral": ("mixtral", dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=32)),
+    "olmoe": ("olmoe", dict(num_experts=4, num_experts_per_tok=2, intermediate_size=32)),
     "phi3": ("phi3", dict(original_max_position_embeddings=1024)),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", WINDOW),

@@ -66,11 +66,6 @@ class Context(RunContext):
                         names.update(role.value.records(engine.provider, trainer.provider))
         return frozenset(names)
 
-    def features(self, slot: str) -> frozenset[str]:
-        chosen = self.config.providers.get(slot, ())
-        in_use = (own for own in self._plan.plugins.candidates if own.slot == slot and own.name in chosen)
-        return frozenset(feature for own in in_use for feature in own.provider.features)
-
     @cached_property
     def launcher(self) -> Launcher:
         launcher: Launcher = self.parts.one("launcher").value

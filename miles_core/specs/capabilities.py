@@ -5,7 +5,7 @@ Inherit a capability, as in `class MyEngine(capabilities.OffloadingEngine)`, to 
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
@@ -147,6 +147,13 @@ class ReloadingEngine(Protocol):
         """Take the weights of a Hugging Face folder."""
 
 
+class AdapterEngine(Protocol):
+    """This engine can apply a LoRA adapter beside the starting weights, where rounding cannot swallow an update."""
+
+    async def load_adapter(self, tensors: Mapping[str, Tensor], /) -> bool:
+        """Take it while paused, as an `AdapterTrainer` names it, or return False to be sent merged weights."""
+
+
 class OffloadingEngine(Protocol):
     """This engine serves --offload-rollout."""
 
@@ -182,6 +189,16 @@ class DistributedTrainer(Protocol):
     """
 
     distributed: bool
+
+
+class AdapterTrainer(Protocol):
+    """This trainer can publish its LoRA adapter without the weights."""
+
+    def named_adapter(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, scaled so that B @ A is added to `LAYER.weight`.
+
+        Any weights that the starting adapter replaces come too.
+        """
 
 
 class OffloadingTrainer(Protocol):

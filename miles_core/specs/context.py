@@ -47,9 +47,6 @@ class RunContext(Protocol):
     def records(self) -> frozenset[str]:
         """The run's providers need these records from the engine."""
 
-    def features(self, slot: str) -> frozenset[str]:
-        """Return the `Provider.features` of the providers that are chosen for a slot, without building them."""
-
     @property
     def launcher(self) -> Launcher:
         """An engine can have a cluster place its processes through this."""

@@ -40,7 +40,7 @@ class Provider:
     lacks: Callable[[], list[str]] | None = None
     """It tells `miles doctor` what the provider misses on this machine, in a sentence each."""
     features: tuple[str, ...] = ()
-    """A trainer or an engine lists those of its protocol's optional features that it has."""
+    """A trainer lists those of its protocol's optional features that it has. A run that needs another is refused."""
     records: tuple[str, ...] = ()
     """An engine lists what it can record, and any other provider what it needs. A mismatch is refused."""
     attachments: tuple[str, ...] = ()

@@ -171,8 +171,6 @@ class Filter(Protocol):
 class Engine(Protocol):
     """An engine samples from the model. Whatever it raises ends the run.
 
-    With `lora` in its provider's `features`, it may be sent an adapter in place of the weights: `LAYER.lora_A.weight`
-    and `LAYER.lora_B.weight`, whose product it adds to `LAYER.weight` unrounded. The scale is in B.
     With `routes` in its `records`, it gives int16 [positions, layers, experts per token] for all but the last token.
     """
 

@@ -47,8 +47,7 @@ class Trainer(Protocol):
     Its provider names in `features` what else it does:
     `teacher`: it scores `teacher_logprobs` with `config.teacher`.
     `role_adapters`, `role_offload`: it heeds `lora_adapter_path`, or `cpu_offload`, of the reference and the teacher.
-    `lora`: it heeds `config.lora`, exports merged weights, and knows the reference `lora_base`. It names merged
-    weights too, unless it has `sends_adapter` and the engine has `lora`: then it names only the adapter.
+    `lora`: it heeds `config.lora`, names and exports merged weights, and knows the reference `lora_base`.
     `routing_replay`: the actor uses the experts in a sequence's record `routes`, if it has that.
     `critic`, `ema`, `frozen_models`: it is a `CriticTrainer`, an `EmaTrainer` or a `FrozenModelTrainer`.
     """

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from miles_core.specs.capabilities import AdapterEngine, implements
 from miles_core.specs.rollout import Engine
 
 if TYPE_CHECKING:
@@ -23,16 +24,29 @@ class Weights:
     launch: int
     """It rises when the trainer is restarted, which loses whatever a sender kept in its process."""
 
-    def __init__(self, version: int, run_sender: RunSender, launch: int = 1) -> None:
+    def __init__(
+        self, version: int, run_sender: RunSender, launch: int = 1, run_on_adapter: RunSender | None = None
+    ) -> None:
         self.version, self.launch = version, launch
         self.names = []
-        self._run_sender = run_sender
+        self._run_sender, self._run_on_adapter = run_sender, run_on_adapter
 
     async def send(self, sender: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
         """Run `sender` on the named tensors, in the trainer's first rank. It must pickle, and not change them."""
         result: T
         result, self.names = await self._run_sender(sender)
         return result
+
+    async def send_adapter(self, engine: Engine) -> bool:
+        """Send only the LoRA adapter, if there is one and both sides can. If this is False, use `send`."""
+        if self._run_on_adapter is None or not implements(engine, AdapterEngine):
+            return False
+        tensors, self.names = await self._run_on_adapter(_on_the_host)
+        return bool(tensors) and await engine.load_adapter(tensors)
+
+
+def _on_the_host(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
 
 
 class Transport(Protocol):

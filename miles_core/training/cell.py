@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from miles_core.plugins.parts import Part
@@ -93,9 +94,15 @@ class TrainerCell:
         workers, self._workers = self._workers, ()
         await asyncio.gather(*(worker.end() for worker in workers if implements(worker, RestartableWorker)))
 
-    async def update_weights(self, version: int, transport: Part[Transport], engine: Part[Engine]) -> int:
+    async def update_weights(
+        self, version: int, transport: Part[Transport], engine: Part[Engine], has_adapter: bool
+    ) -> int:
         """Send the weights to the paused engine, check that all arrived, and return the version that was sent."""
-        weights = Weights(version, lambda by: self.call("send its weights", Worker.send_weights, by), self._launches)
+
+        def run(only_adapter: bool, sender: Any) -> Awaitable[Any]:
+            return self.call("send its weights", Worker.send_weights, sender, only_adapter)
+
+        weights = Weights(version, partial(run, False), self._launches, partial(run, True) if has_adapter else None)
         try:
             with transport.blame():
                 async with deadline(self._timeout, f"version {version} to reach the engine", "--train-timeout"):

@@ -215,9 +215,11 @@ class TrainerController:
 
     async def update_weights(self, transport: Part[Transport], engine: Part[Engine]) -> int:
         """Return the version that the cell has sent to the engine."""
-        cell = self._cell
+        cell, has_adapter = self._cell, self._config.lora.rank > 0
         assert cell is not None
-        return await self._recovery.with_restarts(lambda: cell.update_weights(self.version, transport, engine))
+        return await self._recovery.with_restarts(
+            lambda: cell.update_weights(self.version, transport, engine, has_adapter)
+        )
 
     async def set_offloaded(self, offloaded: bool) -> None:
         if self._cell is not None and offloaded != self._recovery.is_offloaded:

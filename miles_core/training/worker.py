@@ -147,13 +147,15 @@ class Worker:
     def load_provider_states(self, states: dict[str, Any]) -> None:
         self._parts.load_state_dict(states)
 
-    def send_weights(self, sender: Callable[[Iterator[tuple[str, Tensor]]], Any]) -> tuple[Any, list[str]]:
+    def send_weights(
+        self, sender: Callable[[Iterator[tuple[str, Tensor]]], Any], only_adapter: bool
+    ) -> tuple[Any, list[str]]:
         """Return the sender's result on rank 0, and the name of every weight, whether or not the sender took it."""
         names, published = [], self._roles.published
 
         def weights() -> Iterator[tuple[str, Tensor]]:
             with self._holding(published) as trainer:
-                for name, tensor in trainer.named_weights():
+                for name, tensor in _adapter_of(trainer) if only_adapter else trainer.named_weights():
                     names.append(name)
                     # A sender may keep a view until after the actor is back.
                     yield name, tensor.clone() if published else tensor
@@ -222,3 +224,7 @@ def _one_row_per_position(results: Any, sequences: list[TrainingSequence], name:
                 f"its {name} are {own!r:.80}, not a tensor with a row for each of {len(sequence.mask)} positions."
             )
     return [own.detach().cpu() for own in scores]
+
+
+def _adapter_of(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
+    return trainer.named_adapter() if implements(trainer, capabilities.AdapterTrainer) else iter(())

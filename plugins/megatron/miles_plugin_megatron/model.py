@@ -14,6 +14,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
+from miles_bundled_torch.routes import RoutingTally
 from torch import Tensor
 
 from miles_core import Config, InputError, loading_model
@@ -22,6 +23,7 @@ from miles_plugin_megatron.logprobs import vocabulary_parallel_scores
 from miles_plugin_megatron.mapping import padded_vocabulary
 from miles_plugin_megatron.packing import Packed
 from miles_plugin_megatron.plain_layers import use_plain_layers
+from miles_plugin_megatron.routers import Routing, watch_routers
 from miles_plugin_megatron.settings import MegatronSettings
 
 
@@ -52,6 +54,7 @@ class Model:
         self.gpt.rotary_pos_emb.inv_freq = rotary_frequencies(self.architecture).to(self.device)
         if self.gpt.pre_process and self.architecture.pad_token_id is not None:
             self.gpt.embedding.register_forward_hook(self._freeze_padding, with_kwargs=True)
+        watch_routers(self.gpt)
         self.runnable = self.gpt
         """This is what the schedule is given: the model, or its data-parallel wrapper."""
 
@@ -94,21 +97,29 @@ class Model:
     def _freeze_padding(self, module: Any, arguments: Any, named: dict[str, Tensor], embedded: Tensor) -> Tensor:
         """In transformers, looking the padding token up gives it no gradient."""
         is_padding = named["input_ids"][0] == self.architecture.pad_token_id % self.architecture.vocab_size
-        if self.config.sequence_parallel:
-            is_padding = is_padding.split(len(embedded))[ranks.get_tensor_model_parallel_rank()]
-        return embedded.detach().where(is_padding[:, None, None], embedded)
+        return embedded.detach().where(self._own_part(is_padding)[:, None, None], embedded)
 
-    def hidden_states(self, packed: Packed) -> Tensor:
-        """This stage's output. The last stops before the head, as few tokens need logits and few fit at once."""
+    def hidden_states(self, packed: Packed, tally: RoutingTally | None = None) -> Tensor:
+        """Return this stage's output. The last stops before the head, as few tokens need logits and few fit at once."""
         edges = torch.tensor(packed.edges, dtype=torch.int32, device=self.device)
         longest = max(stop - start for start, stop in pairwise(packed.edges))
         layout = PackedSeqParams("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest)
+        routes = None if packed.routes is None else self._own_part(packed.routes)
+        layout.routing = Routing(routes, self._own_part(packed.is_real))
         has_head, self.gpt.post_process = self.gpt.post_process, False
         try:
             states: Tensor = self.runnable(packed.tokens[None].to(self.device), None, None, packed_seq_params=layout)
         finally:
             self.gpt.post_process = has_head
+        if tally is not None:
+            layout.routing.count(tally)
         return states
+
+    def _own_part(self, by_token: Tensor) -> Tensor:
+        """Under sequence parallelism, routers and the embedding's output have only a part of the tokens."""
+        if self.config.sequence_parallel:
+            by_token = by_token.chunk(self.config.tensor_model_parallel_size)[ranks.get_tensor_model_parallel_rank()]
+        return by_token.to(self.device)
 
     def scores(self, states: Tensor, packed: Packed, count: int) -> Tensor:
         """Return the log-probs over the entropies of the whole responses, as [2, count], zero where masked."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+from miles_bundled_torch.routes import routes_of
 from torch import Tensor
 
 from miles_core import TrainingSequence, balanced
@@ -45,7 +46,10 @@ def context_positions(length: int, rank: int, ranks: int) -> Tensor:
 @dataclass(frozen=True)
 class Packed:
     tokens: Tensor
-    """This rank's."""
+    """These are this rank's."""
+    is_real: Tensor
+    """It marks the tokens that are no padding."""
+    routes: Tensor | None
     edges: list[int]
     """These are the edges of the whole sequences, with their padding."""
     rows: Tensor
@@ -55,20 +59,31 @@ class Packed:
     """These are the places of the predicted tokens among those of all the responses."""
 
 
-def pack(sequences: list[TrainingSequence], rank: int, ranks: int, tensor_ranks: int) -> Packed:
+def pack(
+    sequences: list[TrainingSequence],
+    rank: int,
+    ranks: int,
+    tensor_ranks: int,
+    route_shape: tuple[int, ...] | None = None,
+) -> Packed:
     """Padding goes at a sequence's end, where no real token attends to it."""
     unit = 1 if ranks == 1 else 2 * ranks
     lengths = [length + -length % unit for length in map(_length, sequences)] or [unit]
     lengths[-1] += -sum(lengths) % (unit * tensor_ranks)
     edges = list(accumulate(lengths, initial=0))
     tokens, targets, places = torch.zeros(3, edges[-1], dtype=torch.int64)
-    is_trained, done = torch.zeros(edges[-1], dtype=torch.bool), 0
+    (is_trained, is_real), done = torch.zeros(2, edges[-1], dtype=torch.bool), 0
+    routes = None if route_shape is None else torch.full((edges[-1], *route_shape), -1, dtype=torch.int16)
     for start, sequence in zip(edges, sequences, strict=False):
         end, count = start + _length(sequence), len(sequence.response_ids)
         tokens[start:end] = torch.tensor((sequence.prompt_ids + sequence.response_ids)[:-1])
+        is_real[start:end] = True
+        if routes is not None:
+            routes[start:end] = routes_of(sequence, routes.shape[1:])
         predicting = slice(end - count, end)
         targets[predicting], is_trained[predicting] = torch.tensor(sequence.response_ids), sequence.mask
         places[predicting] = torch.arange(done, done := done + count)
     own = torch.cat([start + context_positions(n, rank, ranks) for start, n in zip(edges, lengths, strict=False)])
     rows = is_trained[own].nonzero()[:, 0]
-    return Packed(tokens[own], edges, rows, targets[own][rows], places[own][rows])
+    routes = None if routes is None else routes[own]
+    return Packed(tokens[own], is_real[own], routes, edges, rows, targets[own][rows], places[own][rows])

@@ -9,6 +9,7 @@ import torch
 from megatron.core import parallel_state as ranks
 from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from miles_bundled_torch.routes import RoutingTally, route_shape
 from torch import Tensor
 
 from miles_core import (
@@ -68,7 +69,11 @@ class MegatronTrainer(
             self._optimizer.keep_average()
 
     def _run(
-        self, model: Model, sequences: list[TrainingSequence], use: Callable[[int, Tensor], Tensor | None]
+        self,
+        model: Model,
+        sequences: list[TrainingSequence],
+        use: Callable[[int, Tensor], Tensor | None],
+        routing: RoutingTally | None = None,
     ) -> None:
         """The last stage calls `use` on each sequence's scores. With gradients on, it returns its share of the loss."""
         settings, train = self._settings, self._config.train
@@ -77,10 +82,12 @@ class MegatronTrainer(
             sequences, replica, replicas, train.max_tokens * settings.context, train.micro_batch_size
         )
 
+        shape = route_shape(sequences) if model is self._actor else None
+
         def forward_step(remaining: Iterator[list[int]], _: Any) -> tuple[Tensor, Any]:
             batch = next(remaining)
             members = [sequences[index] for index in batch]
-            packed = pack(members, ranks.get_context_parallel_rank(), settings.context, settings.tensor)
+            packed = pack(members, ranks.get_context_parallel_rank(), settings.context, settings.tensor, shape)
 
             def finish(states: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
                 lengths = [len(member.mask) for member in members]
@@ -90,7 +97,7 @@ class MegatronTrainer(
                 loss = sum((share for share in shares if share is not None), scores[:, :0].sum()).to(states.device)
                 return loss, loss.new_zeros((), dtype=torch.int32), {}
 
-            return model.hidden_states(packed), finish
+            return model.hidden_states(packed, routing), finish
 
         get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -105,9 +112,7 @@ class MegatronTrainer(
 
     def _from_all_replicas(self, own: Any) -> list[Any]:
         speaks = ranks.get_tensor_model_parallel_rank() == ranks.get_context_parallel_rank() == 0
-        everyone = [own] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(everyone, own if speaks else None)
-        return [said for said in everyone if said is not None]
+        return [said for said in _from_all_ranks(own if speaks else None) if said is not None]
 
     @torch.no_grad()
     def score(self, sequences: list[TrainingSequence], name: str) -> list[Tensor]:
@@ -131,8 +136,10 @@ class MegatronTrainer(
             return share
 
         self._optimizer.zero_grad()
-        self._run(self._actor, sequences, share_of)
+        self._run(self._actor, sequences, share_of, routing := RoutingTally())
         seen, sums = tally.finish(self._from_all_replicas)
+        if self._actor.config.num_moe_experts:
+            sums |= routing.metrics(_from_all_ranks, route_shape(sequences) is not None)
         return Update(self._optimizer.step(lr), sums, seen)
 
     def update_average(self, decay: float) -> None:
@@ -170,3 +177,9 @@ class MegatronTrainer(
 
     def close(self) -> None:
         ranks.destroy_model_parallel()
+
+
+def _from_all_ranks(own: Any) -> list[Any]:
+    everyone = [own] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyone, own)
+    return everyone

@@ -7,7 +7,7 @@ from typing import Any
 
 from miles_core import Config, Provider, RunContext, hookimpl
 from miles_plugin_sglang.installation import lacks
-from miles_plugin_sglang.settings import EvalServerSettings, ServerSettings, TransferSettings, check_settings
+from miles_plugin_sglang.settings import ROUTES, EvalServerSettings, ServerSettings, TransferSettings, check_settings
 
 MILES_API_VERSION = 1
 _TRANSPORTS = {
@@ -34,6 +34,7 @@ def miles_backend() -> Provider:
         reads=(EvalServerSettings,),
         default=True,
         lacks=lacks,
+        records=(ROUTES,),
         help="Launches SGLang servers, or attaches to running ones.",
     )
 
@@ -54,6 +55,9 @@ def miles_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("sglang.colocate"):
         defaults |= {"offload.train": True, "offload.rollout": True}
         defaults |= {"weights.transport": "tensor"} if given.get("train.nodes", 1) == 1 else {}
+    if given.get("sglang.urls") and not given.get("routing_replay.required"):
+        # Only a server that was started for it records routes.
+        defaults["routing_replay.by_default"] = False
     if any(given.get(f"eval_sglang.{name}") for name in ("num_gpus", "urls", "options")):
         defaults["eval.mode"] = "snapshot"
     return defaults

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from miles_core import Rank, RunContext
-from miles_plugin_sglang.settings import EvalServerSettings, ServerSettings, is_loopback
+from miles_plugin_sglang.adapters import server_options
+from miles_plugin_sglang.layout import Layout
+from miles_plugin_sglang.settings import ROUTES, EvalServerSettings, ServerSettings, is_loopback
 from miles_plugin_sglang.starting_model import config_overrides
 
 # SGLang refuses prompts that reach into the last few positions of its context, so it is told of a longer one.
@@ -53,8 +56,12 @@ def launch_on(servers: int, python: str, model: str, context: RunContext, rank: 
     }
     if context.model.context_length < _NO_CONTEXT_LIMIT:
         options["context-length"] = context.model.context_length + _CONTEXT_MARGIN
+    if not context.for_evaluation:
+        options["enable-return-routed-experts"] = ROUTES in context.records
+        if config.lora.rank and not config.debug.rollout_only and not settings.merge_adapter:
+            options |= server_options(config, Layout.of(Path(model)))
     if not rank.gpus:
-        options |= _CPU_OPTIONS
+        options |= _CPU_OPTIONS | ({"lora-backend": "torch_native"} if "enable-lora" in options else {})
     else:
         options |= {"tp-size": len(rank.gpus), "base-gpu-id": rank.gpus[0]}
         options["enable-deterministic-inference"] = bool(config.providers.get("numerics"))

@@ -4,15 +4,18 @@ import asyncio
 import dataclasses
 import re
 import resource
+import uuid
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from loguru import logger
+from safetensors.torch import load_file
 from torch import Tensor
 
 from miles_core import Engine, Generation, GenerationRequest, InputError, MilesError, RunContext, capabilities
+from miles_plugin_sglang import adapters
 from miles_plugin_sglang.endpoint import Faltered, Overloaded, Refused, Unreachable
 from miles_plugin_sglang.fleet import Fleet
 from miles_plugin_sglang.layout import Layout, weight_files
@@ -20,15 +23,16 @@ from miles_plugin_sglang.origins import origins_of
 from miles_plugin_sglang.routing import Recent, Router
 from miles_plugin_sglang.sending import Failures, buckets, send_inline
 from miles_plugin_sglang.server import Receiver, Server
-from miles_plugin_sglang.settings import ServerSettings
-from miles_plugin_sglang.starting_model import starting_folder
-from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_request, generation_of
+from miles_plugin_sglang.settings import ROUTES, ServerSettings
+from miles_plugin_sglang.starting_model import architecture_of, starting_folder
+from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_request, generation_of, routes_in
 
 _BACK_OFF_SECONDS = 0.2
 _INLINE_BYTES = 64 * 2**20
 
 
 class SGLangEngine(
+    capabilities.AdapterEngine,
     capabilities.AskingEngine,
     capabilities.CheckingEngine,
     capabilities.OffloadingEngine,
@@ -54,6 +58,11 @@ class SGLangEngine(
     @cached_property
     def layout(self) -> Layout:
         return Layout.of(starting_folder(self._context))
+
+    @cached_property
+    def _route_shape(self) -> tuple[int, int]:
+        architecture = architecture_of(self._context).get_text_config()
+        return architecture.num_hidden_layers, architecture.num_experts_per_tok
 
     async def start(self) -> None:
         with suppress(ValueError, OSError):
@@ -101,10 +110,7 @@ class SGLangEngine(
     async def _give_folder(self, server: Server) -> None:
         if (folder := self._folder) is not None:
             await server.pause("abort")
-            if server.holds != folder:
-                is_the_start = folder == self._start
-                await server.load_folder(_with_weights(starting_folder(self._context) if is_the_start else folder))
-                server.holds = folder
+            await self._hold(server, folder)
             await server.resume(self._labels.of(self._version), flush=True)
 
     async def _ask(self, server: Server, request: GenerationRequest) -> Generation:
@@ -121,6 +127,9 @@ class SGLangEngine(
         finally:
             server.load -= 1
         generation = generation_of(reply, request, self._labels, self._model)
+        if ROUTES in request.records and generation.token_ids:
+            routes = routes_in(reply, request, len(generation.token_ids), self._route_shape)
+            generation = dataclasses.replace(generation, records={ROUTES: routes})
         server.has_answered |= bool(generation.token_ids)
         if self._in_place and generation.versions:
             # One that waited through an update may have found its prompt in the older weights' cache.
@@ -206,6 +215,38 @@ class SGLangEngine(
         await self.take_tensors(lambda receivers: asyncio.to_thread(send_inline, receivers, parts))
         return list(tensors)
 
+    async def load_adapter(self, tensors: Mapping[str, Tensor]) -> bool:
+        if not self._takes(tensors):
+            return False
+        name = f"miles-{uuid.uuid4().hex}"
+
+        async def give(server: Server) -> None:
+            await self._hold(server, self._start)
+            ranks = server.receiver.ranks
+            await server.load_adapter(await asyncio.to_thread(adapters.load_request, name, tensors, self.layout, ranks))
+
+        self._folder, self._got_weights = None, True
+        await self._fleet.on_each(self._receiving(), give)
+        return True
+
+    def _takes(self, adapter: Mapping[str, Tensor]) -> bool:
+        if self._settings.merge_adapter:
+            return False
+        obstacles = (adapters.what_stops(adapter, self.layout, s.adapter_rank, s.adapted_kinds) for s in self._paused)
+        if (obstacle := next(filter(None, obstacles), None)) is None:
+            return True
+        if any(server.adapter for server in self._paused) or any(own.itemsize < 4 for own in adapter.values()):
+            raise InputError(
+                f"The LoRA adapter cannot be sent as it is. {obstacle} Or set --sglang-merge-adapter, though below "
+                "float32 the engine then samples from weights in which small updates are rounded away."
+            )
+        return False
+
+    async def _hold(self, server: Server, folder: Path) -> None:
+        if server.holds != folder:
+            await server.load_folder(_with_weights(starting_folder(self._context) if folder == self._start else folder))
+            server.holds = folder
+
     async def load_folder(self, folder: Path) -> None:
         async with self._switching:
             self._folder = _with_weights(folder)
@@ -220,10 +261,12 @@ class SGLangEngine(
 
     async def begin_check(self, folder: Path) -> None:
         is_the_start = folder == self._model.folder()
+        if (file := folder / "adapter/adapter_model.safetensors").is_file() and not is_the_start:
+            # Beside an adapter, which the server checks as it arrives, the weights must be the starting ones.
+            is_the_start = self._takes({name: own.float() for name, own in load_file(file).items()})
 
         async def note_and_overwrite(server: Server) -> None:
-            if not (is_the_start and server.holds == self._start):
-                await server.load_folder(_with_weights(starting_folder(self._context) if is_the_start else folder))
+            await self._hold(server, self._start if is_the_start else folder)
             server.holds = None
             await server.endpoint.call("/weights_checker", {"action": "snapshot"})
             # Before the noise, so that a later run does not take this for the starting model if this one ends here.

@@ -16,7 +16,7 @@ from miles_plugin_sglang.installation import TESTED_VERSIONS, find_python
 from miles_plugin_sglang.placement import place
 from miles_plugin_sglang.process import ServerHost
 from miles_plugin_sglang.server import Server
-from miles_plugin_sglang.settings import KEY_VARIABLE, EvalServerSettings, ServerSettings, key_of
+from miles_plugin_sglang.settings import KEY_VARIABLE, ROUTES, EvalServerSettings, ServerSettings, key_of
 from miles_plugin_sglang.starting_model import config_overrides, starting_folder
 
 _POLL_SECONDS = 0.25
@@ -99,6 +99,7 @@ class Attached:
         self.name = f"the SGLang server at {url}"
         self._settings, self._model = context.config.section(ServerSettings), context.model
         self._offloads = context.config.offload.rollout and not context.for_evaluation
+        self._needs_routes = ROUTES in context.records and not context.for_evaluation
         self._key_variable, self._overrides = fleet.key_env or KEY_VARIABLE, config_overrides(context)
         self._endpoint = Endpoint(url.rstrip("/"), key_of(fleet), self._settings.health_timeout)
 
@@ -128,6 +129,10 @@ class Attached:
                 )
             if self._offloads and not server.frees_memory:
                 raise InputError(f"--offload-rollout needs {self._endpoint.url} to run with --enable-memory-saver.")
+            if self._needs_routes and not server.records_routes:
+                raise InputError(
+                    f"Routing replay needs {self._endpoint.url} to run with --enable-return-routed-experts."
+                )
             if self._overrides and not server.overrides_config:
                 raise InputError(
                     f"SGLang's dynamic RoPE scaling is not the trainer's. Start {self._endpoint.url} with "

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor
 
+from miles_core import MilesError
 from miles_plugin_sglang.endpoint import ServerError
 from miles_plugin_sglang.layout import Layout
 from miles_plugin_sglang.server import Receiver
@@ -22,21 +23,38 @@ from miles_plugin_sglang.server import Receiver
 Bucket = dict[str, Tensor]
 Failures = dict[str, ServerError]
 """It holds each failure under the receiver's id."""
+_JOINED = (".q_a_proj.", ".kv_a_proj_with_mqa.")
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], layout: Layout, limit: int) -> Iterator[Bucket]:
     """Yield buckets of one type and device each, and of at most that many bytes unless one tensor is larger."""
     bucket: Bucket = {}
     size, kind = 0, None
-    for name, tensor in tensors:
-        layout.check(name, tensor)
-        if bucket and (size + tensor.nbytes > limit or kind != (tensor.dtype, tensor.device)):
+    for unit in _units(tensors, layout):
+        first, nbytes = next(iter(unit.values())), sum(tensor.nbytes for tensor in unit.values())
+        if bucket and (size + nbytes > limit or kind != (first.dtype, first.device)):
             yield bucket
             bucket, size = {}, 0
-        bucket[name] = tensor.detach()
-        size, kind = size + tensor.nbytes, (tensor.dtype, tensor.device)
+        bucket |= unit
+        size, kind = size + nbytes, (first.dtype, first.device)
     if bucket:
         yield bucket
+
+
+def _units(tensors: Iterable[tuple[str, Tensor]], layout: Layout) -> Iterator[Bucket]:
+    """SGLang joins MLA's two down-projections as it loads them, and drops one that comes without the other."""
+    waiting: Bucket = {}
+    for name, tensor in tensors:
+        layout.check(name, tensor)
+        own, other = _JOINED if _JOINED[0] in name else _JOINED[::-1]
+        if own not in name or (partner := name.replace(own, other)) not in layout.shapes:
+            yield {name: tensor.detach()}
+        elif partner in waiting:
+            yield {partner: waiting.pop(partner), name: tensor.detach()}
+        else:
+            waiting[name] = tensor.detach()
+    if waiting:
+        raise MilesError(f"{next(iter(waiting))} came without the projection that SGLang joins it with.")
 
 
 def flattened(bucket: Bucket) -> Tensor:

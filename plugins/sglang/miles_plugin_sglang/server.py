@@ -41,6 +41,11 @@ class Server:
         self.overrides_config = info.get("json_model_override_args") not in (None, "{}")
         self.takes_seeds = bool(info.get("enable_deterministic_inference"))
         self.frees_memory = info["device"] != "cuda" or bool(info.get("enable_memory_saver"))
+        self.records_routes = bool(info.get("enable_return_routed_experts"))
+        self.adapter_rank: int = (info.get("enable_lora") and info.get("max_lora_rank")) or 0
+        self.adapted_kinds: list[str] = info.get("lora_target_modules") or []
+        self.adapter: str | None = None
+        """This is the name of the run's adapter, once it has one."""
         self.holds: Path | None = None
         """This is the folder whose weights it has, if it is known to have a folder's."""
         self.is_serving = self.has_answered = False
@@ -100,7 +105,8 @@ class Server:
             self.lose(str(error))
 
     async def pause(self, mode: str) -> None:
-        await self.endpoint.call("/pause_generation", {"mode": mode})
+        # A request keeps the adapter that it began with, so it must end before the next comes.
+        await self.endpoint.call("/pause_generation", {"mode": "abort" if self.adapter else mode})
 
     async def resume(self, label: str, flush: bool) -> None:
         if flush:
@@ -125,6 +131,16 @@ class Server:
         self.holds = None
         await self.endpoint.call("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
 
+    async def load_adapter(self, request: dict[str, Any]) -> None:
+        await self._unload_adapter()
+        await self.endpoint.call("/load_lora_adapter_from_tensors", request)
+        self.adapter = request["lora_name"]
+
+    async def _unload_adapter(self) -> None:
+        name, self.adapter = self.adapter, None
+        if name is not None:
+            await self.endpoint.call("/unload_lora_adapter", {"lora_name": name})
+
     async def release_memory(self) -> None:
         # Only a flush shows that it is idle, and a release while it is not kills it.
         await self._flush()
@@ -145,6 +161,7 @@ class Server:
         await self.restore_memory()
         await self.drop_update()
         await self.endpoint.call("/continue_generation", {"torch_empty_cache": False})
+        await self._unload_adapter()
 
     async def drop_update(self) -> None:
         await self._try("/end_weight_update", {})

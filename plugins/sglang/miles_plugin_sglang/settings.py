@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from miles_core import Config, InputError, setting
 
 KEY_VARIABLE, PYTHON_VARIABLE = "MILES_SGLANG_KEY", "MILES_SGLANG_PYTHON"
+ROUTES = "routes"
 _Condition = tuple[str, Callable[[Config], bool]]
 
 
@@ -86,6 +87,11 @@ class ServerSettings:
     )
     cpu_threads: int | None = setting(
         None, "Threads of each server on a CPU. Unset: they share half the cores.", minimum=1, only_if=_LAUNCHING_ANY
+    )
+    merge_adapter: bool = setting(
+        False,
+        "Send weights with the LoRA adapter merged in. Below float32, rounding then loses small updates.",
+        only_if=("--lora-rank is set", lambda config: config.lora.rank > 0),
     )
     server_concurrency: int = setting(512, "Most requests open at one server.", minimum=1)
     start_timeout: float = setting(600.0, "Seconds that a server may take to start, or to come back.", above=0)

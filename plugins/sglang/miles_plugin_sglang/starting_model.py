@@ -27,14 +27,17 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="miles-sglang-")
 
 
-def config_overrides(context: RunContext) -> dict[str, Any]:
-    """SGLang applies dynamic scaling to all positions, and transformers only past a length that no run reaches."""
+def architecture_of(context: RunContext) -> Any:
     import transformers
 
     path, trust = context.model.path, context.config.model.trust_remote_code
     with loading_model(path):
-        architecture = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-    rope = getattr(architecture, "rope_parameters", None) or {}
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
+
+
+def config_overrides(context: RunContext) -> dict[str, Any]:
+    """SGLang applies dynamic scaling to all positions, and transformers only past a length that no run reaches."""
+    rope = getattr(architecture_of(context), "rope_parameters", None) or {}
     if rope.get("rope_type") != "dynamic" or "alpha" in rope or rope["factor"] == 1:
         return {}
     return {"rope_parameters": rope | {"factor": 1.0}}

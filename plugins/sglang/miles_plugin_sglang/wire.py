@@ -1,11 +1,15 @@
 """A request as SGLang takes it, and its reply as the core does."""
 
+import base64
 import secrets
 from typing import Any, Literal
 
-from miles_core import Generation, GenerationRequest, MilesError, ModelInfo
+import numpy
+
+from miles_core import Generation, GenerationRequest, MilesError, ModelInfo, Record
 from miles_plugin_sglang.endpoint import Faltered, Overloaded, Refused
 from miles_plugin_sglang.server import Server
+from miles_plugin_sglang.settings import ROUTES
 
 
 class ForeignWeights(Exception):
@@ -50,7 +54,25 @@ def body_of(request: GenerationRequest, server: Server, cache: str | None) -> di
     }
     if server.takes_seeds:
         parameters["sampling_seed"] = request.seed
-    return {"input_ids": request.token_ids, "sampling_params": parameters, "return_logprob": True, "extra_key": cache}
+    body = {"input_ids": request.token_ids, "sampling_params": parameters, "return_logprob": True, "extra_key": cache}
+    if ROUTES in request.records:
+        body |= {"return_routed_experts": True, "routed_experts_start_len": request.records[ROUTES]}
+    return body | ({"lora_path": server.adapter} if server.adapter else {})
+
+
+def routes_in(reply: Any, request: GenerationRequest, count: int, row_shape: tuple[int, int]) -> Record:
+    """Return the rows before the last of `count` new tokens. A request that was aborted while it waited has none."""
+    start, encoded = request.records[ROUTES], reply["meta_info"].get("routed_experts") or ""
+    rows = numpy.frombuffer(base64.b64decode(encoded), numpy.int32).reshape(-1, *row_shape)
+    rows = rows[: max(0, len(request.token_ids) + count - 1 - start)]
+    was_aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
+    # One token's experts are never all the same, so zeros are a buffer that nothing wrote to.
+    if (len(rows) and row_shape[1] > 1 and not rows.any()) or (not encoded and not was_aborted):
+        raise MilesError(
+            "its MoE kernels do not report their routes. Choose others with --sglang-moe-runner-backend, "
+            "or set --disable-rollout-routing-replay."
+        )
+    return Record(start, rows.astype(numpy.int16))
 
 
 def generation_of(reply: Any, request: GenerationRequest, labels: Labels, model: ModelInfo) -> Generation:

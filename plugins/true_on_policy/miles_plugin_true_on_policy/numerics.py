@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from miles_core import Gap, InputError, MilesError, RunContext, capabilities
-from miles_plugin_true_on_policy import operations
+from miles_plugin_true_on_policy import experts, operations
 from miles_plugin_true_on_policy.reporting import describe_layer, describe_token
 from miles_plugin_true_on_policy.self_check import check_invariance
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_FAMILIES = ("granite", "llama", "mistral", "mixtral", "olmo2", "olmoe", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 
 
 class InvariantNumerics:
@@ -37,8 +37,12 @@ class InvariantNumerics:
                 part.forward = partial(_linear, part)  # type: ignore[method-assign]
             elif type(part).__name__.endswith("RMSNorm"):
                 part.forward = partial(_norm, part)
-            elif name.endswith(".act_fn"):
+            elif name.endswith((".act_fn", ".activation_fn")):
                 part.forward = operations.silu
+            elif name.endswith(".experts"):
+                part.forward = partial(experts.run_experts, part)
+            elif type(part).__name__.endswith("TopKRouter"):
+                part.forward = partial(experts.route, part.forward)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scale: float) -> Tensor:
         return operations.attention(query, key, value, positions, scale)

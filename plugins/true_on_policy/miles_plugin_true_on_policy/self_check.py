@@ -44,6 +44,7 @@ def check_invariance(module: Any, device: torch.device, dtype: torch.dtype) -> N
         "normalisation": lambda part: operations.normalise(states[part], 1e-6),
         "activation": lambda part: operations.silu(inner[part]),
         "log-softmax": lambda part: operations.log_softmax(logits[part]),
+        "softmax of a router": lambda part: logits[part, :64].softmax(-1),
         "rotary embedding": lambda part: torch.cat(module.base_model.rotary_emb(states.float(), positions[:, part]), 2)[
             0
         ],

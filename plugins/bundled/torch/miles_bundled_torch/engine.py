@@ -66,11 +66,10 @@ class _Job:
             )
 
 
-class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngine):
+class TorchEngine(Engine, capabilities.AdapterEngine, capabilities.CheckingEngine, capabilities.TracingEngine):
     def __init__(self, settings: EngineSettings, context: RunContext) -> None:
         self._settings, self._config, self._info = settings, context.config, context.model
         self._context, self._numerics, self._records_routes = context, context.numerics, ROUTES in context.records
-        self._gets_adapter = context.config.lora.rank > 0 and "sends_adapter" in context.features("trainer")
         self._device = choose_device(context.config, "engine")
         self._keeps_across_updates = context.config.weights.pause_mode == "in_place"
         self._waiting: deque[_Job] = deque()
@@ -104,6 +103,8 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
         varies = rope.get("rope_type") in ("dynamic", "longrope")
         # A recording is checked by running its pass twice, which would advance a recurrent state twice.
         can_record = model.packing and not model.packing.is_recurrent and not varies
+        # Exact experts wait for the device to learn how many tokens each has.
+        can_record = can_record and not (model.routers and model.numerics)
         if self._device.type == "cuda" and self._settings.cuda_graphs and can_record:
             return RecordedDecoder(model, partial(CudaGraphs, self._device), self._budget / self._token_bytes, routes)
         return plain
@@ -143,8 +144,11 @@ class TorchEngine(Engine, capabilities.CheckingEngine, capabilities.TracingEngin
             self._prefixes.clear()
         return list(tensors)
 
+    async def load_adapter(self, tensors: Mapping[str, Tensor]) -> bool:
+        return bool(await self.load_weights(tensors))
+
     async def begin_check(self, folder: Path) -> None:
-        await compute(self._weights.begin_check, folder, (folder / "adapter").is_dir() and self._gets_adapter)
+        await compute(self._weights.begin_check, folder)
 
     async def end_check(self) -> list[str]:
         return await compute(self._weights.end_check)

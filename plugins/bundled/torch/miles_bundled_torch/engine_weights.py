@@ -21,7 +21,8 @@ class EngineWeights:
         self._model = model
         self._adapters: dict[str, dict[str, Tensor]] = {}
         """For each adapted layer, it holds the two factors."""
-        self._expected: dict[str, bytes] | None = None
+        self._checked_folder: Path | None = None
+        self._is_spoiled = False
 
     @cached_property
     def _destinations(self) -> Destinations:
@@ -39,6 +40,8 @@ class EngineWeights:
         for name, tensor in tensors.items():
             if not self._has_place(name, tensor):
                 raise MilesError(f"The engine has no weight {name} of the shape {tuple(tensor.shape)}.")
+        if not any(name.endswith(_FACTORS) for name in tensors):
+            self._spoil()
         for name, tensor in tensors.items():
             if name.endswith(_FACTORS):
                 self._set_factor(name, tensor.detach())
@@ -60,26 +63,33 @@ class EngineWeights:
             # In place, since a recorded graph holds its address.
             own.copy_(tensor)
 
-    def begin_check(self, folder: Path, only_adapter: bool) -> None:
-        model = self._model
-        if only_adapter:
+    def begin_check(self, folder: Path) -> None:
+        self._checked_folder, self._is_spoiled = folder, False
+        if not (folder / "adapter").is_dir():
+            self._spoil()
+
+    def _spoil(self) -> None:
+        """Overwrite the weights once during a check. Under LoRA that waits to see whether merged ones come."""
+        if self._checked_folder is not None and not self._is_spoiled:
+            self._is_spoiled = True
+            for parameter in self._model.module.parameters():
+                parameter.fill_(math.nan)
+
+    def end_check(self) -> list[str]:
+        model, folder, self._checked_folder = self._model, self._checked_folder, None
+        if folder is None:
+            raise MilesError("its process was replaced while its weights were being checked.")
+        if self._adapters:
             from miles_bundled_torch.lora import published_factors
 
             factors = published_factors(folder / "adapter")
-            self._expected = digests((model.checkpoint_name(name), own.to(model.dtype)) for name, own in factors)
-            self._factors_are_checked = True
-            return
-        self._factors_are_checked = False
-        self._expected = digests(model.family.load(str(folder), model.dtype).named_parameters())
-        for parameter in model.module.parameters():
-            parameter.fill_(math.nan)
-
-    def end_check(self) -> list[str]:
-        if self._expected is None:
-            raise MilesError("its process was replaced while its weights were being checked.")
-        factors = ((f"{layer}.{name}.weight", own[name]) for layer, own in self._adapters.items() for name in own)
-        found = digests(factors if self._factors_are_checked else self._model.module.named_parameters())
-        return [name for name in found | self._expected if found.get(name) != self._expected.get(name)]
+            expected = digests((model.checkpoint_name(name), own.to(model.dtype)) for name, own in factors)
+            adapters = self._adapters.items()
+            found = digests((f"{layer}.{name}.weight", own[name]) for layer, own in adapters for name in own)
+        else:
+            expected = digests(model.family.load(str(folder), model.dtype).named_parameters())
+            found = digests(model.module.named_parameters())
+        return [name for name in found | expected if found.get(name) != expected.get(name)]
 
 
 def _could_be_adapted(part: torch.nn.Module) -> bool:

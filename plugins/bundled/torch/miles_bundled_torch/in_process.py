@@ -59,6 +59,8 @@ class InProcessWorker:
 
 async def copy(weights: Weights, engine: Engine) -> Collection[str]:
     """Hand the trainer's tensors to the engine, which copies them."""
+    if await weights.send_adapter(engine):
+        return weights.names
     return await engine.load_weights(await weights.send(partial(_collect, _THIS_PROCESS)))
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from miles_bundled_torch.arithmetic import Work
 from miles_bundled_torch.models import CausalModel
 from miles_bundled_torch.prefix_tree import Keys, PrefixTree, pack
-from miles_bundled_torch.routes import RoutingTally, routes_of, with_routes
+from miles_bundled_torch.routes import RoutingTally, routes_of
 from miles_core import Config, TrainingSequence, prefix_key
 
 
@@ -25,7 +25,7 @@ class TokenScorer:
 
     def _sharing_keys(self, sequence: TrainingSequence) -> Keys:
         keys = _input_of(sequence)
-        return keys if self.route_shape is None else with_routes(keys, routes_of(sequence, self.route_shape))
+        return keys if self.route_shape is None else _with_routes(keys, routes_of(sequence, self.route_shape))
 
     def micro_batches(self, sequences: list[TrainingSequence], indices: list[int]) -> list[list[int]]:
         most_tokens, most_sequences = self._settings.max_tokens, self._settings.micro_batch_size
@@ -48,6 +48,8 @@ class TokenScorer:
     def _score(self, sequences: list[TrainingSequence], with_entropy: bool) -> Tensor:
         model = self.model
         states, paths, spans = (self._packed if model.packing else self._padded)(sequences)
+        if model.routers and torch.is_grad_enabled():
+            model.routers.count(self.routing, model.tensor([row for path in paths for row in path]))
         self.work.tokens += sum(stop - start for start, stop in spans)
         self.work.attended += sum((stop - start) * (stop + start + 1) // 2 for start, stop in spans)
         predictors = [path[len(s.prompt_ids) - 1 :] for s, path in zip(sequences, paths, strict=True)]
@@ -63,8 +65,6 @@ class TokenScorer:
         tree = PrefixTree(list(map(self._sharing_keys, sequences)), model, [len(own.prompt_ids) for own in sequences])
         self._replay([routes[index][start:stop] for index, start, stop in tree.spans] if routes else None)
         states = tree.hidden_states(list(map(_input_of, sequences)))
-        if model.routers:
-            self.routing.add(*model.routers.counts())
         return states, tree.paths, [span[1:] for span in tree.spans]
 
     def _padded(self, sequences: list[TrainingSequence]) -> tuple[Tensor, list[list[int]], list[tuple[int, int]]]:
@@ -72,8 +72,6 @@ class TokenScorer:
         self._replay(list(pad_sequence(routes, batch_first=True, padding_value=-1)) if routes else None)
         states = model.own_states(inputs)
         paths = [list(range(row * states.shape[1], row * states.shape[1] + len(own))) for row, own in enumerate(inputs)]
-        if model.routers:
-            self.routing.add(*model.routers.counts(model.tensor([row for path in paths for row in path])))
         return states.flatten(0, 1), paths, [(0, len(own)) for own in inputs]
 
     def _routes(self, sequences: list[TrainingSequence]) -> list[Tensor]:
@@ -127,6 +125,13 @@ class ValueScorer(TokenScorer):
         head = self.model.module.get_output_embeddings()
         values = (head(states) if self.model.head else states)[:, 0].float().index_select(0, rows)
         return torch.stack([values, torch.zeros_like(values)])
+
+
+def _with_routes(keys: list[int], routes: Tensor) -> list[tuple[int, int]]:
+    """Pair each key with a hash of its routes, since a prefix is shared only if it took the same experts."""
+    rows = routes.sort().values.flatten(1).long()
+    factors = torch.randint(1 << 62, rows.shape[1:], generator=torch.Generator().manual_seed(0)) | 1
+    return list(zip(keys, (rows * factors).sum(1).tolist(), strict=True))
 
 
 def _input_of(sequence: TrainingSequence) -> list[int]:

@@ -35,17 +35,7 @@ def _lacks() -> list[str]:
     return []
 
 
-_FEATURES = (
-    "teacher",
-    "role_adapters",
-    "role_offload",
-    "lora",
-    "critic",
-    "ema",
-    "frozen_models",
-    "routing_replay",
-    "sends_adapter",
-)
+_FEATURES = ("teacher", "role_adapters", "role_offload", "lora", "critic", "ema", "frozen_models", "routing_replay")
 _ATTACHMENTS = ("embedding",)
 ENGINE = Provider(
     "torch",
@@ -56,7 +46,6 @@ ENGINE = Provider(
     default=True,
     lacks=_lacks,
     attachments=_ATTACHMENTS,
-    features=("lora",),
     records=("routes",),
     help="Continuous batching on transformers' model code.",
 )

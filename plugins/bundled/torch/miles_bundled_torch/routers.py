@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from miles_bundled_torch.routes import RoutingTally
 from miles_core import MilesError
 
 
@@ -62,13 +63,7 @@ class Routers:
         dense = torch.zeros_like(next(iter(self._chosen.values())))
         return torch.stack([self._chosen.get(layer, dense) for layer in range(self._layers)], 1).short()
 
-    def counts(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return, of the last pass, each router's tokens per expert, and how many tokens' routes replay changed."""
-        chosen, own = (torch.stack([found[layer] for layer in self._widths]) for found in (self._chosen, self._own))
-        if rows is not None:
-            chosen, own = chosen[:, rows], own[:, rows]
-        load = chosen.new_zeros(len(chosen), max(self._widths.values()))
-        load.scatter_add_(1, chosen.flatten(1), torch.ones_like(chosen).flatten(1))
-        # Some routers do not sort their choices.
-        changed = (chosen.sort().values != own.sort().values).any(-1)
-        return load, torch.stack([changed.sum(), changed.new_tensor(changed.numel(), dtype=torch.int64)])
+    def count(self, tally: RoutingTally, rows: Tensor) -> None:
+        """Add these tokens of the last pass."""
+        for layer, width in self._widths.items():
+            tally.add(layer, width, self._chosen[layer][rows], self._own[layer][rows])

@@ -24,8 +24,7 @@ from miles_bundled_torch.models import CausalModel, Prepare, stored_buffers
 from miles_bundled_torch.optimizer import MasterOptimizer, Optimizer, in_text_only_class
 from miles_bundled_torch.placement import choose_dtype
 from miles_bundled_torch.prefix_tree import PrefixTree
-from miles_bundled_torch.replay import ROUTES
-from miles_bundled_torch.routes import RoutingTally
+from miles_bundled_torch.routes import RoutingTally, route_shape
 from miles_bundled_torch.settings import TorchSettings
 from miles_bundled_torch.tracing import tracing
 from miles_core import (
@@ -48,6 +47,7 @@ _HOST, _SCALES = torch.device("cpu"), "adapter-scales.json"
 
 class TorchTrainer(
     Trainer,
+    capabilities.AdapterTrainer,
     capabilities.CriticTrainer,
     capabilities.EmaTrainer,
     capabilities.FrozenModelTrainer,
@@ -58,7 +58,6 @@ class TorchTrainer(
         config, self._context, self._numerics = context.config, context, context.numerics
         assert config.model.path is not None
         self._config, self._path = config, config.model.path
-        self._sends_adapter = config.lora.rank > 0 and "lora" in context.features("engine")
         self._dtype = choose_dtype(config)
         self._scorers: dict[str, TokenScorer] = {}
         """It holds the scorer of each input that is not the actor's."""
@@ -133,7 +132,7 @@ class TorchTrainer(
         if name not in self._scorers and name not in self._actors_inputs:
             raise InputError(f"The trainer has no model that gives the input {name!r}.")
         scorer, wants_entropy, tally = self._scorers.get(name, self._actor), name == "entropy", Tally(sequences)
-        scorer.route_shape = _route_shape(sequences) if name in ("old_logprobs", "entropy") else None
+        scorer.route_shape = route_shape(sequences) if name in ("old_logprobs", "entropy") else None
         with ExitStack() as afterwards:
             if scorer.model in self._on_host:
                 afterwards.callback(scorer.model.move, _HOST)
@@ -164,7 +163,7 @@ class TorchTrainer(
     def update(self, sequences: list[TrainingSequence], loss: SequenceLoss, lr: float) -> Update:
         names = ("logprobs", "entropy") if self._with_entropy else ("logprobs",)
         work = self._actor.work = Work()
-        self._actor.route_shape, self._actor.routing = _route_shape(sequences), RoutingTally()
+        self._actor.route_shape, self._actor.routing = route_shape(sequences), RoutingTally()
         seen, sums = self._backward(self._actor, sequences, loss, names)
         pairs = [(s, own) for s, own in zip(sequences, seen, strict=True) if s.must_match is not None]
         if any((own != sequence.rollout_logprobs)[sequence.must_match].any() for sequence, own in pairs):
@@ -197,15 +196,16 @@ class TorchTrainer(
         masters, named = self._optimizer.masters if as_masters else {}, self._model.module.named_parameters()
         return ((name, masters.get(name, own).detach()) for name, own in named if wanted(name))
 
+    def named_adapter(self) -> Iterator[tuple[str, Tensor]]:
+        from miles_bundled_torch import lora
+
+        model = self._model
+        own = self._full_weights(True, partial(lora.is_in_adapter, model.module))
+        for name, weight in lora.as_published(model.module, own):
+            yield model.checkpoint_name(name) if ".lora_" in name else name, weight.to(self._dtype)
+
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         model = self._model
-        if self._sends_adapter:
-            from miles_bundled_torch import lora
-
-            own = self._full_weights(True, partial(lora.is_in_adapter, model.module))
-            for name, weight in lora.as_published(model.module, own):
-                yield model.checkpoint_name(name) if ".lora_" in name else name, weight.to(self._dtype)
-            return
         # Adapters are merged as for an export, so that the two round alike.
         weights = plain_weights(model.module, self._full_weights(as_masters=self._config.lora.rank > 0))
         yield from model.in_checkpoint_form((name, weight.to(self._dtype)) for name, weight in weights)
@@ -255,10 +255,6 @@ class TorchTrainer(
             # Sharded trainers gather as they go, so every rank must go all the way.
             for _ in weights:
                 pass
-
-
-def _route_shape(sequences: list[TrainingSequence]) -> tuple[int, ...] | None:
-    return next((own.records[ROUTES][0].values.shape[1:] for own in sequences if own.records.get(ROUTES)), None)
 
 
 def _recompute_layers(model: CausalModel, path: str) -> None:

@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 
 def watch_the_driver(scratch: str) -> None:
@@ -27,16 +28,16 @@ def watch_the_driver(scratch: str) -> None:
     os._exit(0)
 
 
-def prepare() -> None:
+def prepare(model: Path | None = None) -> None:
     import without_kernels
 
-    without_kernels.adapt_if_needed()
+    without_kernels.adapt_if_needed(model)
 
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     watch_the_driver(order["scratch"])
-    prepare()
+    prepare(Path(dict(word.partition("=")[::2] for word in order["words"])["--model-path"]))
     from sglang.launch_server import load_plugins, prepare_server_args, run_server
 
     load_plugins()

@@ -6,17 +6,16 @@ In a full installation none of this takes effect.
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import json
 import os
-import pkgutil
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 # SGLang imports these at start-up, and calls none of them to serve a plain text model.
 _UNUSED = """IPython compressed_tensors gguf jsonschema openai_harmony sentencepiece sgl_kernel soundfile
 torchvision tvm_ffi xgrammar"""
-# It would import every model that it ships, and many of those need more packages.
-_MODELS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 
 
 class _Absent(type):
@@ -58,11 +57,14 @@ class _EmptyPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def _skip_other_models() -> None:
+def _skip_other_models(model: Path) -> None:
+    """SGLang would import every model that it ships, which is slow, and many of those need more packages."""
     package: Any = importlib.util.find_spec("sglang")
-    shipped = pkgutil.iter_modules([os.path.join(package.submodule_search_locations[0], "srt", "models")])
-    skipped = ",".join(model.name for model in shipped if model.name not in _MODELS)
-    os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", skipped)
+    shipped = list(Path(package.submodule_search_locations[0], "srt", "models").glob("*.py"))
+    classes = [f"class {name}(" for name in json.loads((model / "config.json").read_bytes()).get("architectures") or ()]
+    skipped = [file.stem for file in shipped if not any(own in file.read_text("utf-8") for own in classes)]
+    if len(skipped) < len(shipped):
+        os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(skipped))
 
 
 def _skip_image_processors() -> None:
@@ -78,17 +80,26 @@ def _skip_image_processors() -> None:
 
 
 def _keep_tensors_on_the_cpu() -> None:
-    """SGLang's weight checker moves what it compares to a GPU."""
+    """SGLang's weight checker moves what it compares to a GPU, and its LoRA and its record of routes pin memory."""
     import torch
 
     if torch.version.cuda is None:
         for method in ("cuda", "pin_memory"):
             setattr(torch.Tensor, method, lambda tensor, *_, **__: tensor)
+        for name in ("empty", "zeros", "full", "tensor", "arange"):
+            setattr(torch, name, _unpinned(getattr(torch, name)))
+        vars(torch.cuda)["cudart"] = lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0)
 
 
-def adapt_if_needed() -> None:
+def _unpinned(make: Any) -> Any:
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+def adapt_if_needed(model: Path | None) -> None:
+    """The first process is told the model, and the others inherit what it has found."""
     if importlib.util.find_spec("sgl_kernel") is None:
-        _skip_other_models()
+        if model is not None:
+            _skip_other_models(model)
         _keep_tensors_on_the_cpu()
         _skip_image_processors()
         sys.meta_path.append(_EmptyPackages())

@@ -38,6 +38,8 @@ class Broadcast:
 
     async def __call__(self, weights: Weights, engine: Engine) -> Collection[str]:
         target = sglang(engine)
+        if await weights.send_adapter(target):
+            return weights.names
 
         async def send(receivers: list[Receiver]) -> Failures:
             if (receivers, weights.launch) != (self._members, self._launch):

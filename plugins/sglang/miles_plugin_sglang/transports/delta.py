@@ -36,6 +36,8 @@ class DiskDelta:
 
     async def __call__(self, weights: Weights, engine: Engine) -> Collection[str]:
         target, name = sglang(engine), uuid.uuid4().hex
+        if await weights.send_adapter(target):
+            return weights.names
         base, self._applied = self._applied, ""
         try:
             count = await weights.send(partial(write_delta, self._delta.path, target.layout, self._limit, base, name))

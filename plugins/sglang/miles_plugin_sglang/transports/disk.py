@@ -21,6 +21,8 @@ class Disk:
 
     async def __call__(self, weights: Weights, engine: Engine) -> Collection[str]:
         target = sglang(engine)
+        if await weights.send_adapter(target):
+            return weights.names
         # A new folder each time, so that no cache of a network file system can serve an older version.
         try:
             await weights.send(partial(_write, self._scratch.path, target.layout, self._limit))

@@ -26,6 +26,8 @@ class SharedTensors:
 
     async def __call__(self, weights: Weights, engine: Engine) -> Collection[str]:
         target = sglang(engine)
+        if await weights.send_adapter(target):
+            return weights.names
         send = partial(_send, target.layout, self._limit, self._through_the_host)
         await target.take_tensors(lambda receivers: weights.send(partial(send, receivers)))
         return weights.names
