@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,27 @@ _API_HEAD = """\
 Written by `make docs` from the code. Plugins import from `miles_core` and `miles_core.testing`, and from nowhere else.
 What is shown here is kept in later releases; other members are the core's own.
 What providers build is under [Hooks](hooks.md). The names that most plugins need come first.
+"""
+_FAMILIES_HEAD = """\
+# Tested families
+
+Written by `make docs` from the lists in `tests/families.py`, which the tests run: a test fails if a cell is wrong. Most of
+SGLang's run in `make acceptance`. Each
+family is a checkpoint of four layers with random weights, on a CPU. A [model](models.md) that is not here usually works.
+
+| Family | Engine `torch` | Trainers `torch`, `fsdp` | LoRA, reference, critic, resume | Routing replay | SGLang | Megatron | `true_on_policy` |
+|---|---|---|---|---|---|---|---|
+"""
+_FAMILIES_FOOT = """
+| Cell | The test |
+|---|---|
+| Engine | On the fast path, log-probs over several turns are plain transformers' within 2e-4 in float32 |
+| Trainers | On the fast path, the gradient is plain transformers', and at a rate of 0 the export equals the input. Two ranks equal one |
+| Routing replay | With the engine made to choose other experts, replay closes the gap |
+| SGLang: Trains | The real server passes `--check-weight-update-equal`, and then samples within 1e-3 of the trainer |
+| SGLang: Loads | It passes that check, but its layers need kernels that a CPU lacks |
+| SGLang: Names | It needs an image processor, and so torchvision. Each part of each published name is in the source of SGLang's model |
+| SGLang: No model | SGLang has no implementation of its own |
 """
 # Each public name is in one of these, or in hooks.md under its slot.
 _BY_READER = {
@@ -146,10 +168,24 @@ def api_page() -> str:
     return "\n".join(parts)
 
 
+def families_page() -> str:
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    import families
+
+    rows = []
+    for name in families.FAMILIES:
+        replay = "Yes" if name in families.MIXTURES else "No experts"
+        megatron, exact = ("Yes" if name in own else "Refused" for own in (families.ON_MEGATRON, families.EXACT))
+        cells = f"`{name}`", "Yes", "Yes", "Yes", replay, families.ON_SGLANG[name], megatron, exact
+        rows.append(f"| {' | '.join(cells)} |\n")
+    return _FAMILIES_HEAD + "".join(rows) + _FAMILIES_FOOT
+
+
 def pages() -> dict[Path, str]:
     own_plugins = sorted(Path(__file__).parent.parent.glob("plugins/*/pyproject.toml"))
     everything = PluginSet(Given(path.parent.name) for path in own_plugins)
     texts = {"settings.md": reference_page(everything.catalog), "hooks.md": hooks_page(), "api.md": api_page()}
+    texts["families.md"] = families_page()
     return {Path(__file__).with_name(name): text for name, text in texts.items()}
 
 

@@ -1,9 +1,12 @@
 """Small checkpoints of current model families, with random weights and the test kit's tokenizer."""
 
 import copy
+import json
 
+import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from miles_core import model_class
 from miles_core.testing.tiny import BOS, EOS, make_tokenizer
@@ -42,7 +45,7 @@ TEXT = {
     "glm4_moe": ("glm4_moe", HEAD | ROUTED),
     "deepseek_v3": ("deepseek_v3", ROUTED | dict(num_key_value_heads=4, q_lora_rank=32, kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16)),
     "mixtral": ("mixtral", dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=32)),
-    "olmoe": ("olmoe", dict(num_experts=4, num_experts_per_tok=2, intermediate_size=32)),
+    "olmoe": ("olmoe", dict(num_key_value_heads=4, num_experts=4, num_experts_per_tok=2, intermediate_size=32)),
     "phi3": ("phi3", dict(original_max_position_embeddings=1024)),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", WINDOW),
@@ -58,11 +61,25 @@ VISION = {  # Qwen3.5, and Gemma 3 from 4B up, are published only in this form.
         vision_config=dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14))),
     "qwen3_vl": ("qwen3_vl", dict(text_config=BASE | HEAD | MROPE, vision_config=QWEN_VISION | dict(deepstack_visual_indexes=[0]), **QWEN_IDS)),
 }  # fmt: skip
+# Published configs have these, and SGLang needs them.
+AS_PUBLISHED = {name: dict(full_attention_interval=4) for name in ("qwen3_next", "qwen3_5_text", "qwen3_5_vl")}
+AS_PUBLISHED["gemma2"] = dict(hidden_act="gelu_pytorch_tanh")
+YARN = dict(
+    rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=256, beta_fast=32.0, beta_slow=1.0
+)
+AS_PUBLISHED["deepseek_v3"] = dict(moe_layer_freq=1, rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0))
+AS_PUBLISHED["olmo3"] = dict(rope_parameters=None, rope_theta=5e5)
 WIDENED = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size",
            "shared_intermediate_size", "out_hidden_size")  # fmt: skip
 
 
 FAMILIES = TEXT | VISION
+# The tests hold each family to these lists, and docs/generate.py makes the table of models from them.
+MIXTURES = [name for name, (_, settings) in TEXT.items() if "num_experts_per_tok" in settings]
+EXACT = ["qwen3", "qwen3_moe", "mixtral", "olmoe", "phi3", "olmo2", "smollm3", "granite"]
+ON_MEGATRON = ["qwen3", "qwen3_moe"]
+ON_SGLANG = dict.fromkeys(TEXT, "Trains") | dict.fromkeys(VISION, "Names") | {"smollm3": "No model"}
+ON_SGLANG |= dict.fromkeys(["gpt_oss", "qwen3_next", "qwen3_5_text", "granite4_hybrid", "lfm2"], "Loads")
 
 
 def _widened(settings):
@@ -88,6 +105,13 @@ def make_family(folder, name, *, wide=False, **changes):
                 tensor += 0.1 * torch.randn(tensor.shape)
     model.generation_config = transformers.GenerationConfig(**IDS)
     model.save_pretrained(folder)
+    if name == "gemma3_vl":
+        named = load_file(file := folder / "model.safetensors").items()
+        as_published = {key.replace("vision_tower.", "vision_tower.vision_model."): own.clone() for key, own in named}
+        save_file(as_published, file, {"format": "pt"})
+    stored = json.loads((folder / "config.json").read_text())
+    stored.get("text_config", stored).update({} if wide else AS_PUBLISHED.get(name, {}))
+    (folder / "config.json").write_text(json.dumps(stored))
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -96,3 +120,8 @@ def load_family(folder, dtype=torch.float32):
     """Plain transformers, with the attention that leaves nothing out."""
     config = transformers.AutoConfig.from_pretrained(folder)
     return model_class(config).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def some_for_make_test(names, *quick):
+    """The others are left to `make test-all`."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.integration) for name in names]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import pytest
+from families import make_family
 from loguru import logger
 from runs import Run, small_run, write_rows
 from tiny_models import make_model
@@ -37,6 +38,11 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     return cache(lambda architecture: make_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="session")
+def family_of(tmp_path_factory):
+    return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -92,7 +92,7 @@ def test_two_ranks_keep_the_same_reference(model, adapter):
 
 def test_the_critic_starts_from_it_too(plan_of, model, adapter):
     start, critic = make_adapter(model, adapter).get_base_model(), load_plain(model)
-    as_critic(plan_of({"model.path": adapter, "loss.advantage": "ppo"}).config, critic)
+    as_critic(plan_of({"model.path": adapter, "loss.advantage": "ppo"}).config, critic, critic.model)
     states = (module.eval().model(torch.tensor(TOKENS)).last_hidden_state for module in (critic, start))
     torch.testing.assert_close(*states)
 

@@ -99,6 +99,7 @@ BUILT_INS = [
     ("role", "reference", {}),
     ("role", "teacher", {"teacher.load": "teacher", "opd.enabled": True}),
     ("role", "critic", {}),
+    ("role", "routing", {}),
     ("role", "ema", {"ema.enabled": True, "ema.rollout_weights": "ema"}),
     ("engine", "torch", {}),
     ("engine", "torch", {"engine.own_process": True}),
@@ -326,7 +327,7 @@ def trainer_that(fault):
             if fault == "exports the start":
                 shutil.copytree(self._path, folder, dirs_exist_ok=True)
 
-    return lambda settings, context: Faulty(context.config)
+    return Faulty
 
 
 def launcher_that(fault):

@@ -19,9 +19,12 @@ ARCHITECTURES = {
     "gemma2": ("gemma2", _DROPOUT | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 3.0}),
     "qwen3_moe": ("qwen3_moe", _DROPOUT | {"tie_word_embeddings": False, "head_dim": 16, **_EXPERTS}),
     "mamba": ("mamba", {"state_size": 4}),
+    "bloom": ("bloom", {}),
+    "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 4}),
 }
-FAST = ["llama", "qwen2", "qwen3", "gpt2", "mistral"]
-SLOW = ["sliding", "gemma2", "mamba", "qwen3_moe"]
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "sliding", "gemma2", "mamba", "qwen3_moe"]
+# These do not use transformers' attention interface, so they take padded batches.
+SLOW = ["bloom", "gpt_neo"]
 
 
 def make_model(folder, architecture="llama", *, dtype=torch.float32, generation=None, **changes):

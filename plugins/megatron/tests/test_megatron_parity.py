@@ -3,8 +3,11 @@
 import os
 import pickle
 
+import families
 import pytest
 import torch
+import transformers
+from contrary_routes import DIFFER, GAP, REPLAY, choose_contrarily, in_turns
 from gradients import (
     ALL_TERMS,
     BARE_GRADIENT,
@@ -16,6 +19,7 @@ from gradients import (
     trained,
     weights_in,
 )
+from miles_plugin_megatron.families import shape_of
 from tiny_models import make_uneven_model
 
 from miles_core import InputError, testing
@@ -147,6 +151,30 @@ def test_the_other_estimators_against_the_average(tmp_path, estimator):
     steps = [awkward_groups()] * 2
     found = trained(MEGATRON, settings | on("cp"), steps)
     assert_same_steps(found, trained([], settings, steps), model, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [("tp-ep", {}), ("cp", {}), ("pp", {"train.recompute": "full", "train.micro_batch_size": 2})],
+)
+def test_replay_gives_the_built_in_trainers_step(miles_train, tmp_path, monkeypatch, layout, changes):
+    choose_contrarily(monkeypatch)
+    model = make_uneven_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=4, mlp_only_layers=[2])
+    settings = BARE_GRADIENT | REPLAY | {"model.path": model, "train.steps": 1, "rollout.stop_token_ids": None}
+    expected = miles_train([in_turns()], settings)
+    found = miles_train([*MEGATRON, in_turns()], settings | on(layout) | changes)
+    assert (found.steps[0][GAP] < 1e-4, found.steps[0][DIFFER]) == (True, 1)
+    torch.testing.assert_close(*(weights_in(run.folder / "hf") for run in (found, expected)), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_family_is_taken_or_refused_by_name(tmp_path, name):
+    architecture = transformers.AutoConfig.from_pretrained(families.make_family(tmp_path, name))
+    if name in families.ON_MEGATRON:
+        assert shape_of(architecture)["num_layers"] == 4
+    else:
+        with pytest.raises(InputError, match=f"no mapping for {architecture.model_type} models"):
+            shape_of(architecture)
 
 
 class TestContract(testing.TrainerContract):

@@ -29,6 +29,8 @@ from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_requ
 
 _BACK_OFF_SECONDS = 0.2
 _INLINE_BYTES = 64 * 2**20
+# SGLang's checker would take these constants for weights, and spoil them for good, since no checkpoint has them.
+_CHECK = {"skip_tensor_list": ["model.normalizer", "rotary_emb.axis_map", "._intermediate_state_indices"]}
 
 
 class SGLangEngine(
@@ -268,10 +270,10 @@ class SGLangEngine(
         async def note_and_overwrite(server: Server) -> None:
             await self._hold(server, self._start if is_the_start else folder)
             server.holds = None
-            await server.endpoint.call("/weights_checker", {"action": "snapshot"})
+            await server.endpoint.call("/weights_checker", _CHECK | {"action": "snapshot"})
             # Before the noise, so that a later run does not take this for the starting model if this one ends here.
             await server.endpoint.call("/update_weight_version", {"new_version": "noise", "abort_all_requests": False})
-            await server.endpoint.call("/weights_checker", {"action": "reset_tensors"})
+            await server.endpoint.call("/weights_checker", _CHECK | {"action": "reset_tensors"})
 
         await self._fleet.on_each(self._receiving(), note_and_overwrite)
 
@@ -280,7 +282,7 @@ class SGLangEngine(
 
         async def compare(server: Server) -> None:
             try:
-                await server.endpoint.call("/weights_checker", {"action": "compare"})
+                await server.endpoint.call("/weights_checker", _CHECK | {"action": "compare"})
             except Refused as error:
                 if not (names := re.findall(r"^name=(\S+) max_abs_err", str(error), re.MULTILINE)):
                     raise

@@ -1,17 +1,21 @@
 """The parts that need no server."""
 
+import base64
 import math
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
+from miles_plugin_sglang.adapters import what_stops
 from miles_plugin_sglang.layout import Layout
 from miles_plugin_sglang.routing import Router
 from miles_plugin_sglang.sending import buckets
 from miles_plugin_sglang.transports.delta import apply_delta, write_delta
+from miles_plugin_sglang.wire import routes_in
 from safetensors.torch import load_file, save_file
 
-from miles_core import GenerationRequest, MilesError, Sampling
+from miles_core import GenerationRequest, MilesError, Record, Sampling
 
 
 def layout_of(tensors):
@@ -35,6 +39,34 @@ def test_buckets_keep_to_their_size_and_to_one_type():
     sizes = {"a": 3, "b": 2, "c": 9, "d": 1, "e": 1, "f": 1}
     tensors = {name: torch.ones(size, dtype=torch.bfloat16 if name == "f" else None) for name, size in sizes.items()}
     assert ["".join(bucket) for bucket in buckets(tensors.items(), layout_of(tensors), 20)] == ["ab", "c", "de", "f"]
+
+
+def test_the_projections_that_sglang_joins_share_a_bucket():
+    names = ["a.q_a_proj.weight", "a.q_b_proj.weight", "a.kv_a_proj_with_mqa.weight", "b.kv_a_proj_with_mqa.weight"]
+    tensors = dict.fromkeys(names, torch.ones(2))
+    assert list(map(list, buckets(tensors.items(), layout_of(tensors), 1))) == [[names[1]], names[:3:2], [names[3]]]
+
+
+def test_layers_that_sglang_would_ignore_stop_an_adapter():
+    layout = layout_of(dict.fromkeys(["0.q_proj.weight", "0.in_proj_a.weight"], torch.ones(2, 2)))
+    plain, odd = ({f"0.{kind}.lora_A.weight": torch.ones(4, 2)} for kind in ("q_proj", "in_proj_a"))
+    assert what_stops(plain, layout, 4, ["qkv_proj"]) is None
+    assert "--max-lora-rank 4" in what_stops(plain, layout, 2, ["all"])
+    assert "--lora-target-modules q_proj" in what_stops(plain, layout, 4, ["o_proj"])
+    assert what_stops(plain | odd, layout, 4, ["all"]).endswith("in_proj_a. Use --target-modules q_proj.")
+
+
+def test_routes_that_no_kernel_wrote_end_the_run():
+    def read(rows, ending="length"):
+        encoded = base64.b64encode(numpy.array(rows, numpy.int32).tobytes())
+        reply = {"meta_info": {"routed_experts": encoded, "finish_reason": {"type": ending}}}
+        return routes_in(reply, GenerationRequest([5, 6], Sampling(2), 0, records={"routes": 1}), 2, (1, 2))
+
+    assert read([[[0, 1]], [[3, 2]], [[1, 2]]]) == Record(1, numpy.array([[[0, 1]], [[3, 2]]], numpy.int16))
+    assert read([], "abort").stop == 1
+    for rows in ([], [[[0, 0]]] * 2):
+        with pytest.raises(MilesError, match="do not report their routes"):
+            read(rows)
 
 
 def test_the_layout_of_pickled_weights_without_the_base_models_prefix(tmp_path):

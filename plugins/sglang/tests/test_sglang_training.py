@@ -9,7 +9,7 @@ from miles_plugin_sglang.engine import SGLangEngine
 from real_servers import GAP, largest
 
 import miles_core
-from miles_core import MilesError, PhaseStarted, Provider, hookimpl
+from miles_core import InputError, MilesError, PhaseStarted, Provider, hookimpl
 from miles_core.testing import ScriptedEngine, train_tiny
 from miles_core.testing.bench import tiny_settings
 from miles_core.testing.tiny import load_plain, plain_logprobs
@@ -49,11 +49,22 @@ def test_a_synchronous_run_samples_from_the_trainers_weights(miles_train, attach
     assert server.key not in (run.folder / "config.yaml").read_text()
 
 
-@pytest.mark.parametrize("transport", ["broadcast", "disk-delta"])
-def test_an_adapter_reaches_the_server(miles_train, attached, transport):
-    settings = attached | {"weights.transport": transport, "lora.rank": 4, "weights.probe": True}
+def test_a_server_that_was_not_started_for_an_adapter_is_refused(miles_train, attached):
+    settings = attached | {"model.dtype": "bfloat16", "lora.rank": 4}
+    with pytest.raises(InputError, match="with --enable-lora --max-lora-rank 4 --lora-target-modules q_proj k_proj"):
+        miles_train(["sglang"], settings)
+    assert len(miles_train(["sglang"], settings | {"sglang.merge_adapter": True}).steps) == 2
+
+
+@pytest.mark.parametrize("transport", ["broadcast", "disk-delta", None])
+def test_an_adapter_reaches_the_server(miles_train, attached, transport, calls):
+    """The shared server takes it merged. One that the run launches takes it as it is, even without some siblings."""
+    settings = {"lora.rank": 4, "weights.probe": True, "weights.check_equal": True}
+    some = {"lora.target_modules": ["k_proj", "o_proj", "up_proj", "down_proj"]}
+    settings |= attached | {"weights.transport": transport} if transport else some
     run = miles_train(["sglang"], settings)
     assert max(largest(run, SYNC_GAP), largest(run, PROBE_GAP)) < GAP
+    assert any(path == "/load_lora_adapter_from_tensors" for path, _ in calls) == (transport is None)
     (sample, *_), base = (s for s in run.samples if s["step"] == 2), load_plain(tiny_settings()["model.path"])
     untrained = plain_logprobs(base, sample["prompt_ids"], sample["response_ids"], 0.8)
     assert sample["logprobs"] != pytest.approx(untrained.tolist(), abs=0.01)

@@ -11,7 +11,19 @@ from miles_plugin_true_on_policy import experts, operations
 from miles_plugin_true_on_policy.reporting import describe_layer, describe_token
 from miles_plugin_true_on_policy.self_check import check_invariance
 
-_FAMILIES = ("granite", "llama", "mistral", "mixtral", "olmo2", "olmoe", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+_FAMILIES = (
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "olmoe",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+)
 
 
 class InvariantNumerics:

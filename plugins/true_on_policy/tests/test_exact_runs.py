@@ -4,6 +4,7 @@ import asyncio
 import random
 from statistics import fmean
 
+import families
 import pytest
 import torch
 from gradients import ALL_TERMS, BARE_GRADIENT, assert_same_steps, awkward_groups, trained, weights_in
@@ -15,6 +16,7 @@ from tiny_models import make_model, make_uneven_model
 import miles_core
 from miles_core import InputError, MilesError, testing
 from miles_core.testing import FinishedRun
+from miles_core.testing.tiny import plain_logprobs
 
 EXACT = ["true_on_policy"]
 GAP, PROBE = "train/train_rollout_logprob_max_diff", "weights/probe_logprob_max_diff"
@@ -39,6 +41,27 @@ class TestContract(testing.NumericsContract):
 def test_each_family(miles_train, tmp_path, architecture, dtype, device):
     model = make_uneven_model(tmp_path / "model", architecture, hidden_size=96, intermediate_size=200)
     assert_exact(miles_train(EXACT, {"model.path": model, "model.dtype": dtype, "model.device": device, **LONG}))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", families.EXACT)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_current_family_is_exact_and_still_the_same_model(miles_train, tmp_path, name, dtype, device):
+    model = families.make_family(tmp_path / "model", name)
+    run = miles_train(EXACT, {"model.path": model, "model.dtype": dtype, "model.device": device, "optim.lr": 1e-3})
+    assert_exact(run)
+    sample = run.samples[0]
+    expected = plain_logprobs(families.load_family(model), sample["prompt_ids"], sample["response_ids"], 0.8)
+    assert dtype == "bfloat16" or sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", families.some_for_make_test(sorted({*families.FAMILIES} - {*families.EXACT}), "gpt_oss")
+)
+def test_another_family_is_refused_by_name(miles_train, tmp_path, name):
+    with pytest.raises(InputError, match=f"is a {families.FAMILIES[name][0]} model"):
+        miles_train(EXACT, {"model.path": families.make_family(tmp_path / "model", name)})
 
 
 def test_without_the_plugin_there_is_a_gap(miles_train):
@@ -101,7 +124,7 @@ def test_an_asynchronous_run_checks_fresh_tokens_and_the_probe(miles_train, apar
     assert max(step.get("train/stale_logprob_max_diff", 0) for step in run.steps) > 0
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 def test_gradients_are_the_ordinary_ones(tmp_path, architecture):
     model = make_uneven_model(tmp_path, architecture)
     settings = BARE_GRADIENT | ALL_TERMS | {"model.path": model}

@@ -42,8 +42,9 @@ def _declare_master_weights(folder: Path) -> None:
                 types |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
     if "F32" in types and types.isdisjoint({"BF16", "F16"}) and (path := folder / "config.json").is_file():
         config = json.loads(path.read_bytes())
-        for part in (config, *(own for own in config.values() if isinstance(own, dict) and "dtype" in own)):
-            part["dtype"] = "float32"
+        for part in (config, *(own for own in config.values() if isinstance(own, dict))):
+            part |= {key: "float32" for key in ("dtype", "torch_dtype") if key in part}
+        config["dtype"] = "float32"
         path.write_text(json.dumps(config, indent=2) + "\n")
 
 

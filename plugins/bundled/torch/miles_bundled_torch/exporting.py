@@ -1,5 +1,6 @@
 """The trained model as others know it: without adapters' layers, and as a Hugging Face folder."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
@@ -51,10 +52,11 @@ def write_model(folder: Path, model: CausalModel, weights: Iterator[tuple[str, T
     own = model.in_checkpoint_form(chain(_with_tied(model, plain, original), stored_buffers(module).items()))
     widened = ((name, t.float() if t.is_floating_point() else t) for name, t in original.completing(own, module))
     write_weights(folder, widened)
-    module.config.architectures = module.config.architectures or [type(module).__name__]
-    module.config.save_pretrained(folder)
-    if module._auto_class is not None:
-        transformers.dynamic_module_utils.custom_object_save(module, folder, config=module.config)
+    # Not transformers' rewrite of it, which drops keys that other engines read.
+    config = original.config | {"architectures": original.config.get("architectures") or [type(module).__name__]}
+    for own in (own for own in (module, module.config) if own._auto_class is not None):
+        transformers.dynamic_module_utils.custom_object_save(own, folder, config=config)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if adapter:
         from miles_bundled_torch.lora import write_adapter
 

@@ -1,4 +1,4 @@
-"""The tensors of the starting checkpoint that transformers does not load, such as those of MTP layers."""
+"""What transformers does not keep of the starting checkpoint: its config as written, and tensors such as MTP's."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,8 @@ _SCALE = "_scale_inv"
 class OriginalTensors:
     def __init__(self, path: str) -> None:
         folder = Path(transformers.utils.cached_file(path, "config.json")).parent
-        quantisation = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
+        self.config = json.loads((folder / "config.json").read_bytes())
+        quantisation = self.config.pop("quantization_config", None) or {}
         self._block = quantisation.get("weight_block_size") or ()
         files = [safe_open(file, "pt") for file in sorted(folder.glob("model*.safetensors"))]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118

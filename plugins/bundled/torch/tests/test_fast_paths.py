@@ -9,10 +9,12 @@ import pytest
 import torch
 from environments import ROOT
 from gradients import BARE_GRADIENT, assert_same_steps, awkward_groups, trained
-from miles_bundled_torch import recorded_decoder
+from miles_bundled_torch import Attention, recorded_decoder
 from miles_bundled_torch.arithmetic import Work
+from miles_bundled_torch.comparison import choose_path
 from miles_bundled_torch.decoders import BatchedDecoder
-from miles_bundled_torch.models import CausalModel, fuse_norms
+from miles_bundled_torch.models import CausalModel
+from miles_bundled_torch.norms import fuse_norms
 from miles_bundled_torch.prefix_tree import PrefixTree
 from miles_bundled_torch.sampling import sample
 from miles_bundled_torch.trainer import TorchTrainer
@@ -22,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from miles_core import Sampling
+from miles_core.driver.context import Context
 from miles_core.testing.tiny import load_plain
 
 DTYPES = torch.float32, torch.bfloat16
@@ -29,8 +32,11 @@ DTYPES = torch.float32, torch.bfloat16
 
 @pytest.fixture
 def loaded(plan_of):
-    def load(folder, device="cpu"):
-        return CausalModel(str(folder), plan_of({"model.device": device}).config, torch.float32, None)
+    def load(folder, device="cpu", dtype=torch.float32):
+        where = {"model.device": device, "model.dtype": str(dtype).removeprefix("torch.")}
+        model = CausalModel(str(folder), Context(plan_of(where)), dtype, None)
+        choose_path(model, "engine", None)
+        return model
 
     return load
 
@@ -43,7 +49,7 @@ def traced(work):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "gemma2"])
 @torch.no_grad()
 def test_replays_give_the_plain_decoders_logits(loaded, model_of, architecture, device, logs):
     model, chance = loaded(model_of(architecture), device), random.Random(0)
@@ -67,7 +73,7 @@ def test_replays_give_the_plain_decoders_logits(loaded, model_of, architecture, 
                 count -= 1
             both("advance", chance.choices(range(200), k=count))
         both("clear")
-        caches.append(recorded._cache)
+        caches.append(recorded.cache)
         model.module.get_input_embeddings().weight.mul_(1.1)
     assert caches[0] is caches[1]
     assert 0 < len(recorded._replays) <= 6
@@ -102,6 +108,8 @@ def test_fused_norms_are_transformers(tmp_path, architecture, device):
     folder = make_uneven_model(tmp_path, architecture)
     plain, fused = (load_plain(folder).to(device) for _ in range(2))
     fuse_norms(fused)
+    norms = [part for part in fused.modules() if type(part).__name__.endswith("RMSNorm")]
+    assert all("forward" in vars(part) for part in norms)
     tokens = torch.arange(20, device=device)[None]
     for module in (plain, fused):
         module(tokens, labels=tokens).loss.backward()
@@ -130,8 +138,8 @@ def long_tree(scale):
 def test_long_branches_attend_as_whole_sequences_do(loaded, model, device):
     sequences = long_tree(1 if device == "cpu" else 3)
     tree = PrefixTree(sequences, loaded(model, device))
-    states = [torch.randn(1, heads, len(tree.inputs), 8, device=device, requires_grad=True) for heads in (4, 2, 2)]
-    output = tree.attend(0, *states, 0.3).transpose(1, 2)
+    states = [torch.randn(1, heads, len(tree.positions), 8, device=device, requires_grad=True) for heads in (4, 2, 2)]
+    output = tree.attend(0, Attention(0.3), *states).transpose(1, 2)
     attention = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=0.3, enable_gqa=True)
     found = torch.cat([output[:, :, path] for path in tree.paths], 2)
     expected = torch.cat([attention(*(own[:, :, path] for own in states)) for path in tree.paths], 2)
@@ -141,25 +149,26 @@ def test_long_branches_attend_as_whole_sequences_do(loaded, model, device):
 
 
 @pytest.mark.gpu
-def test_the_kernels_for_bfloat16_agree(plan_of, model):
-    config, sequences = plan_of({"model.device": "cuda"}).config, long_tree(3)
-    trees = {dtype: PrefixTree(sequences, CausalModel(str(model), config, dtype, None)) for dtype in DTYPES}
-    states = [torch.randn(1, heads, len(trees[DTYPES[0]].tokens), 64, device="cuda") for heads in (4, 2, 2)]
-    outputs = [tree.attend(0, *(own.to(dtype) for own in states), 0.125).float() for dtype, tree in trees.items()]
+def test_the_kernels_for_bfloat16_agree(loaded, model):
+    trees = {dtype: PrefixTree(long_tree(3), loaded(model, "cuda", dtype)) for dtype in DTYPES}
+    states = [torch.randn(1, heads, len(trees[DTYPES[0]].positions), 64, device="cuda") for heads in (4, 2, 2)]
+    outputs = [
+        tree.attend(0, Attention(0.125), *(own.to(dtype) for own in states)).float() for dtype, tree in trees.items()
+    ]
     torch.testing.assert_close(*outputs, rtol=0, atol=0.05)
 
 
 def test_what_attention_keeps_for_its_gradient_grows_with_the_tokens(loaded, model):
     def kept(scale):
         tree, sizes = PrefixTree(long_tree(scale), loaded(model)), {}
-        states = [torch.randn(1, heads, len(tree.inputs), 8, requires_grad=True) for heads in (4, 2, 2)]
+        states = [torch.randn(1, heads, len(tree.positions), 8, requires_grad=True) for heads in (4, 2, 2)]
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            tree.attend(0, *states, 0.3)
+            tree.attend(0, Attention(0.3), *states)
         return sum(sizes.values())
 
     assert kept(10) <= 10 * kept(1)
@@ -194,12 +203,14 @@ def test_an_agents_prefixes_are_computed_once_on_both_sides(train, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
-def test_the_counted_arithmetic_is_torchs(model_of, architecture):
+def test_the_counted_arithmetic_is_torchs(loaded, model_of, architecture):
     module, tokens = load_plain(model_of(architecture)), torch.arange(50)[None]
     with FlopCounterMode(display=False) as counter:
         module(tokens).logits.sum().backward()
+    own = loaded(model_of(architecture))
+    own.module.requires_grad_(True)
     # Eager attention computes the masked half too.
-    assert Work(50, 50 * 50, 50).flops(module) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert Work(50, 50 * 50, 50).flops(own) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_a_steps_time_is_accounted_for(train):

@@ -28,7 +28,7 @@ def on(ranks):
     return {"train.backend": "fsdp", "train.ranks_per_node": ranks}
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "gemma2", "mamba", "qwen3_moe"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "gemma2", "mamba", "qwen3_moe", "bloom"])
 def test_two_ranks_give_the_gradient_of_one(tmp_path, architecture):
     model, reference = (make_uneven_model(tmp_path / str(seed), architecture, seed=seed) for seed in (0, 1))
     settings = BARE_GRADIENT | {"model.path": model, "ref.load": reference}

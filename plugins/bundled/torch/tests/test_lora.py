@@ -123,3 +123,15 @@ def test_an_adapter_that_would_not_be_applied_whole_is_refused(train, model, tmp
         config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"}))
     with pytest.raises(InputError, match=r"adapter|Only plain LoRA"):
         train(LORA | {"lora.adapter_path": folder})
+
+
+@pytest.mark.parametrize("own_process", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_in_bfloat16_the_engine_has_updates_that_a_merge_would_round_away(train, monkeypatch, own_process):
+    async def merged(weights, engine):
+        return await engine.load_weights(await weights.send(dict))
+
+    settings = {"model.dtype": "bfloat16", "lora.rank": 4, "optim.lr": 3e-4, "train.steps": 3}
+    gap = "train/train_rollout_logprob_abs_diff"
+    found = train(settings | {"engine.own_process": own_process}).column(gap)
+    rounded = train(settings, plugin("transport", merged)).column(gap)
+    assert max(found[1:]) < min(rounded[1:]) / 2

@@ -95,6 +95,17 @@ def _unpinned(make: Any) -> Any:
     return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
 
 
+def _name_absent_operators() -> None:
+    """Some models look their CPU kernels up as they are imported."""
+    import torch
+
+    class Operators(torch._ops._OpNamespace):
+        def __getattr__(self, name: str) -> Any:
+            return _absent("sgl_kernel", name) if name.endswith("_cpu") else super().__getattr__(name)
+
+    torch.ops.sgl_kernel.__class__ = Operators
+
+
 def adapt_if_needed(model: Path | None) -> None:
     """The first process is told the model, and the others inherit what it has found."""
     if importlib.util.find_spec("sgl_kernel") is None:
@@ -103,3 +114,4 @@ def adapt_if_needed(model: Path | None) -> None:
         _keep_tensors_on_the_cpu()
         _skip_image_processors()
         sys.meta_path.append(_EmptyPackages())
+        _name_absent_operators()
