@@ -58,7 +58,7 @@ VISION = {  # Qwen3.5, and Gemma 3 from 4B up, are published only in this form.
     "qwen3_5_vl": ("qwen3_5", dict(text_config=BASE | DELTA | MROPE_35, vision_config=QWEN_VISION, **QWEN_IDS)),
     "gemma3_vl": ("gemma3", dict(
         text_config=BASE | HEAD | WINDOW, mm_tokens_per_image=4, image_token_index=300, boi_token_index=302, eoi_token_index=303,
-        vision_config=dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14))),
+        vision_config=dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14, vision_use_head=False))),
     "qwen3_vl": ("qwen3_vl", dict(text_config=BASE | HEAD | MROPE, vision_config=QWEN_VISION | dict(deepstack_visual_indexes=[0]), **QWEN_IDS)),
 }  # fmt: skip
 # Published configs have these, and SGLang needs them.
@@ -67,7 +67,7 @@ AS_PUBLISHED["gemma2"] = dict(hidden_act="gelu_pytorch_tanh")
 YARN = dict(
     rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=256, beta_fast=32.0, beta_slow=1.0
 )
-AS_PUBLISHED["deepseek_v3"] = dict(moe_layer_freq=1, rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0))
+AS_PUBLISHED["deepseek_v3"] = dict(moe_layer_freq=1, topk_method="noaux_tc", scoring_func="sigmoid", rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0))
 AS_PUBLISHED["olmo3"] = dict(rope_parameters=None, rope_theta=5e5)
 WIDENED = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size",
            "shared_intermediate_size", "out_hidden_size")  # fmt: skip

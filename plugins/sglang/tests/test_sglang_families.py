@@ -79,13 +79,13 @@ def test_it_has_no_such_model(tmp_path, name):
 
 
 @pytest.mark.integration
-def test_routes_and_an_adapter_across_turns_and_updates_in_bfloat16(miles_train, tmp_path, calls):
-    settings = {"model.path": make_family(tmp_path / "model", "qwen3_moe"), "model.dtype": "bfloat16"}
+def test_routes_and_an_adapter_across_turns_and_updates(miles_train, tmp_path, calls):
+    settings = {"model.path": make_family(tmp_path / "model", "qwen3_moe")} | REPLAY
     settings |= {"lora.rank": 4, "weights.check_equal": True, "train.steps": 4, "rollout.stop_token_ids": None}
-    run = miles_train(["sglang", "fully_async", by_position(), in_turns()], settings)
-    # Routes that were out of place by a position or a layer would mostly differ.
-    assert largest(run, DIFFER) < 0.15
-    assert largest(run, "weights/probe_logprob_max_diff") < 0.1
+    run = miles_train(["sglang", "fully_async", by_position(), in_turns()], settings | {"optim.lr": 1e-3})
+    # Those of stale tokens may differ, but routes that were out of place by a position or a layer mostly would.
+    assert (run.steps[0][DIFFER], largest(run, DIFFER) < 0.3) == (0, True)
+    assert largest(run, "weights/probe_logprob_max_diff") < GAP
     assert {
         body["routed_experts_start_len"] > 0 for path, body in calls if "return_routed_experts" in (body or ())
     } == {False, True}

@@ -62,7 +62,7 @@ def heeds_padding(model: CausalModel) -> bool:
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
     """Return each position's error, relative to the size of its row. Some models rule tokens out with -inf."""
     found, expected = (own.float().nan_to_num(nan=torch.nan, neginf=0) for own in (found, expected))
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).nan_to_num(torch.inf)
+    return torch.nan_to_num((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20), torch.inf)
 
 
 def _tolerance(model: CausalModel) -> float:

@@ -46,7 +46,7 @@ class BatchedDecoder:
 
     def routes(self, slot: int, start: int) -> Tensor:
         rows = self.plane(_ROUTES)[slot, 0, start : self.cache.lengths[slot]]
-        return rows.unflatten(1, (self.model.architecture.num_hidden_layers, -1))
+        return torch.unflatten(rows, 1, (self.model.architecture.num_hidden_layers, -1))
 
     def admit(self, prompts: Sequence[Tokens], still_waiting: Container[Tokens]) -> Tensor:
         """Put the prompts in new slots, and return their next-token logits. Each distinct one is computed once."""

@@ -42,7 +42,7 @@ class OriginalTensors:
         tensor: Tensor = self._files[name].get_tensor(name)
         if name + _SCALE not in self:
             return tensor
-        scales = self._files[name + _SCALE].get_tensor(name + _SCALE).float()
+        scales: Tensor = self._files[name + _SCALE].get_tensor(name + _SCALE).float()
         for axis, size in enumerate(self._block):
             scales = scales.repeat_interleave(size, axis).narrow(axis, 0, tensor.shape[axis])
         return tensor.float() * scales

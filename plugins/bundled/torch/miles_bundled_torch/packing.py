@@ -4,7 +4,7 @@ Only a model's attention and recurrent layers mix positions. Each pass says how,
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -45,7 +45,7 @@ class Packing:
 
     def __init__(self, backbone: Any, family: Family) -> None:
         self.family, self._backbone = family, backbone
-        configs = (getattr(part, "config", None) for part in backbone.modules())
+        configs: Iterable[Any] = (getattr(part, "config", None) for part in backbone.modules())
         self._configs = {
             id(own): (own, own._attn_implementation) for own in configs if hasattr(own, "_attn_implementation")
         }

@@ -68,7 +68,7 @@ class PaddedDecoder:
         batches: dict[int, list[int]] = defaultdict(list)
         for index, prompt in enumerate(prompts):
             batches[0 if self._heeds_padding else len(prompt)].append(index)
-        slots, logits = {}, {}
+        slots, logits = dict[int, tuple[_Cohort, int]](), dict[int, Tensor]()
         for indices in batches.values():
             cohort = _Cohort(self._model, [prompts[index] for index in indices], self._with_routes)
             slots |= {index: (cohort, row) for row, index in enumerate(indices)}
