@@ -5,11 +5,12 @@ import json
 import os
 import random
 import string
-import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, Popen
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
@@ -41,37 +42,47 @@ def report(name: str, scratch: Path) -> None:
     own, other = ([json.loads(line) for line in (scratch / f"{name}-{side}/metrics.jsonl").open()] for side in SIDES)
     seconds = [median(step["perf/step_seconds"] for step in steps[1:]) for steps in (own, other)]
     gap = max(step["train/train_rollout_logprob_max_diff"] for step in own)
-    print(f"| `{name}` | {seconds[0]:.2f} s | {seconds[1]:.2f} s | {seconds[1] / seconds[0]:.1f} | {gap:.0e} |")
+    print(
+        f"| `{name}` | {seconds[0]:.2f} s | {seconds[1]:.2f} s | {seconds[1] / seconds[0]:.1f} | {gap:.0e} |",
+        flush=True,
+    )
 
 
 SIDES = {"ours": ours, "peer": peer}
 
 
 def main() -> None:
-    from families import FAMILIES, make_family
+    from families import FAMILIES, LATER, make_family
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(FAMILIES))
+    parser.add_argument("names", nargs="*", default=[*FAMILIES, *LATER])
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if side := arguments.side:
-        for name in arguments.names:
+        for name in map(str.strip, sys.stdin):
             scratch = arguments.scratch
-            SIDES[side](scratch / name, scratch / "rows.jsonl", scratch / f"{name}-{side}", arguments.steps)
+            with redirect_stdout(sys.stderr):
+                SIDES[side](scratch / name, scratch / "rows.jsonl", scratch / f"{name}-{side}", arguments.steps)
+            print(name, flush=True)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        chance, scratch = random.Random(0), Path(folder)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as ending:
+        chance, scratch, sides = random.Random(0), Path(folder), []
         texts = ("".join(chance.choices(string.ascii_letters, k=PROMPT_CHARACTERS)) for _ in range(64))
         (scratch / "rows.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
-        for name in arguments.names:
-            make_family(scratch / name, name, wide=True)
         for side in SIDES:
             command = [sys.executable, __file__, *sys.argv[1:], "--side", side, "--scratch", folder]
-            subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "2"})
+            process = Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
+            sides.append(ending.enter_context(process))
         print("| Family | Miles Core | TRL | Ratio | Largest gap |\n|---|---|---|---|---|")
         for name in arguments.names:
+            make_family(scratch / name, name, wide=True)
+            # In turns, since a shared machine's speed drifts.
+            for process in sides:
+                print(name, file=process.stdin, flush=True)
+                if not process.stdout.readline():
+                    sys.exit(f"{name} failed.")
             report(name, scratch)
 
 

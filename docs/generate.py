@@ -58,7 +58,7 @@ _FAMILIES_FOOT = """
 | Trainers | On the fast path, the gradient is plain transformers', and at a rate of 0 the export equals the input. Two ranks equal one |
 | Routing replay | With the engine made to choose other experts, replay closes the gap |
 | SGLang: Trains | The real server passes `--check-weight-update-equal`, and then samples within 1e-3 of the trainer |
-| SGLang: Loads | It passes that check, but its layers need kernels that a CPU lacks |
+| SGLang: Loads | It passes that check, but its layers need kernels that a CPU lacks. There MLA runs, with wrong log-probs |
 | SGLang: Names | It needs an image processor, and so torchvision. Each part of each published name is in the source of SGLang's model |
 | SGLang: No model | SGLang has no implementation of its own |
 """

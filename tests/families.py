@@ -67,8 +67,21 @@ AS_PUBLISHED["gemma2"] = dict(hidden_act="gelu_pytorch_tanh")
 YARN = dict(
     rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=256, beta_fast=32.0, beta_slow=1.0
 )
-AS_PUBLISHED["deepseek_v3"] = dict(moe_layer_freq=1, topk_method="noaux_tc", scoring_func="sigmoid", rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0))
+AS_PUBLISHED["deepseek_v3"] = dict(
+    moe_layer_freq=1,
+    topk_method="noaux_tc",
+    scoring_func="sigmoid",
+    rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0),
+)
 AS_PUBLISHED["olmo3"] = dict(rope_parameters=None, rope_theta=5e5)
+# These were picked after the fast path was written, and only the benchmark and a few tests use them.
+LATER = {
+    "cohere2": ("cohere2", HEAD | WINDOW),
+    "exaone4": ("exaone4", HEAD | WINDOW),
+    "ernie4_5_moe": ("ernie4_5_moe", dict(moe_num_experts=4, moe_k=2, moe_intermediate_size=32, moe_num_shared_experts=1)),
+    "minimax_m2": ("minimax_m2", HEAD | dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=32)),
+    "falcon_h1": ("falcon_h1", HEAD | dict(mamba_d_ssm=128, mamba_n_heads=8, mamba_d_head=16, mamba_d_state=16, mamba_chunk_size=32)),
+}  # fmt: skip
 WIDENED = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size",
            "shared_intermediate_size", "out_hidden_size")  # fmt: skip
 
@@ -79,7 +92,7 @@ MIXTURES = [name for name, (_, settings) in TEXT.items() if "num_experts_per_tok
 EXACT = ["qwen3", "qwen3_moe", "mixtral", "olmoe", "phi3", "olmo2", "smollm3", "granite"]
 ON_MEGATRON = ["qwen3", "qwen3_moe"]
 ON_SGLANG = dict.fromkeys(TEXT, "Trains") | dict.fromkeys(VISION, "Names") | {"smollm3": "No model"}
-ON_SGLANG |= dict.fromkeys(["gpt_oss", "qwen3_next", "qwen3_5_text", "granite4_hybrid", "lfm2"], "Loads")
+ON_SGLANG |= dict.fromkeys(["gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_text", "granite4_hybrid", "lfm2"], "Loads")
 
 
 def _widened(settings):
@@ -94,7 +107,7 @@ def make_family(folder, name, *, wide=False, **changes):
 
     In the others, norms of all ones and biases of all zeros would hide a tensor that is put in another's place.
     """
-    model_type, own = FAMILIES[name]
+    model_type, own = (FAMILIES | LATER)[name]
     settings = (own if name in VISION else BASE | own) | changes
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_widened(settings) if wide else settings))
     with torch.random.fork_rng(devices=[]):

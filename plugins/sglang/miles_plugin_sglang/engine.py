@@ -43,7 +43,8 @@ class SGLangEngine(
 ):
     def __init__(self, settings: ServerSettings, context: RunContext) -> None:
         self._settings, self._config, self._model = settings, context.config, context.model
-        self._context = context
+        self._context, self._sends_adapter = context, False
+        _refuse_quantised(context)
         self._fleet = Fleet(origins_of(context), settings)
         self._router, self._labels, self._version = Router(), Labels(), 0
         self._in_place = context.config.weights.pause_mode == "in_place"
@@ -124,6 +125,8 @@ class SGLangEngine(
         server.load += 1
         try:
             async with server.turns:
+                if self._sends_adapter and self._is_paused:
+                    raise Overloaded("its adapter is being replaced")
                 version = self._version
                 reply = await server.generate(body_of(request, server, self._cache_for(request)))
         finally:
@@ -227,7 +230,7 @@ class SGLangEngine(
             ranks = server.receiver.ranks
             await server.load_adapter(await asyncio.to_thread(adapters.load_request, name, tensors, self.layout, ranks))
 
-        self._folder, self._got_weights = None, True
+        self._folder, self._got_weights, self._sends_adapter = None, True, True
         await self._fleet.on_each(self._receiving(), give)
         return True
 
@@ -237,7 +240,7 @@ class SGLangEngine(
         obstacles = (adapters.what_stops(adapter, self.layout, s.adapter_rank, s.adapted_kinds) for s in self._paused)
         if (obstacle := next(filter(None, obstacles), None)) is None:
             return True
-        if any(server.adapter for server in self._paused) or any(own.itemsize < 4 for own in adapter.values()):
+        if self._sends_adapter or any(own.itemsize < 4 for own in adapter.values()):
             raise InputError(
                 f"The LoRA adapter cannot be sent as it is. {obstacle} Or set --sglang-merge-adapter, though below "
                 "float32 the engine then samples from weights in which small updates are rounded away."
@@ -298,6 +301,16 @@ class SGLangEngine(
 
     async def close(self) -> None:
         await self._fleet.close()
+
+
+def _refuse_quantised(context: RunContext) -> None:
+    """The servers would apply the checkpoint's scales to the trainer's plain weights."""
+    trains = "objective" in context.config.providers and not context.config.debug.rollout_only
+    if trains and getattr(architecture_of(context), "quantization_config", None):
+        raise InputError(
+            f"The model {context.model.path} is quantised, and SGLang cannot take plain weights in place of those. "
+            "Use a dequantised copy, such as the hf/ of a run on the built-in engine with --lr 0 --num-rollout 1."
+        )
 
 
 def _with_weights(folder: Path) -> Path:

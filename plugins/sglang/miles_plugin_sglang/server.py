@@ -55,6 +55,7 @@ class Server:
         self._released: set[str] = set()
         self._checking: asyncio.Task[None] | None = None
         self._aborts: set[asyncio.Task[None]] = set()
+        self._with_adapter: set[asyncio.Task[Any]] = set()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
@@ -63,6 +64,11 @@ class Server:
     async def generate(self, body: dict[str, Any]) -> Any:
         if self.lost.done():
             raise Unreachable(self.lost.result())
+        if self.adapter:
+            # SGLang can never unload an adapter once it has aborted a queued request for it, so none is aborted.
+            self._with_adapter.add(call := asyncio.create_task(self.endpoint.call_on(self._session, "/generate", body)))
+            call.add_done_callback(self._forget)
+            return await asyncio.shield(call)
         # Of one length, as an abort ends every request whose id begins with the given one.
         id = uuid.uuid4().hex
         try:
@@ -71,6 +77,15 @@ class Server:
             self._aborts.add(task := asyncio.create_task(self._try("/abort_request", {"rid": id})))
             task.add_done_callback(self._aborts.discard)
             raise
+
+    def _forget(self, call: asyncio.Task[Any]) -> None:
+        self._with_adapter.discard(call)
+        if not call.cancelled():
+            call.exception()  # Its caller may have left.
+
+    async def _drain(self, timeout: float | None = None) -> None:
+        if self._with_adapter:
+            await asyncio.wait(self._with_adapter, timeout=timeout)
 
     def lose(self, reason: str) -> None:
         self.is_serving = False
@@ -106,7 +121,8 @@ class Server:
 
     async def pause(self, mode: str) -> None:
         # A request keeps the adapter that it began with, so it must end before the next comes.
-        await self.endpoint.call("/pause_generation", {"mode": "abort" if self.adapter else mode})
+        await self._drain()
+        await self.endpoint.call("/pause_generation", {"mode": mode})
 
     async def resume(self, label: str, flush: bool) -> None:
         if flush:
@@ -174,8 +190,9 @@ class Server:
         """End the requests that are open."""
         leave_usable = not self.lost.done() and not self.receiver.is_launched
         self.lose("the run has closed it")
+        await self._drain(4 * _BRIEF_SECONDS if leave_usable else 0)
         await self._session.close()
-        pending = [*self._aborts, *filter(None, [self._checking])]
+        pending = [*self._aborts, *self._with_adapter, *filter(None, [self._checking])]
         for task in pending:
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)

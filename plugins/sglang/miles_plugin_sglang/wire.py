@@ -11,6 +11,9 @@ from miles_plugin_sglang.endpoint import Faltered, Overloaded, Refused
 from miles_plugin_sglang.server import Server
 from miles_plugin_sglang.settings import ROUTES
 
+# A publish waits for such requests, so a long reply is asked for in pieces.
+_TOKENS_WITH_ADAPTER = 256
+
 
 class ForeignWeights(Exception):
     pass
@@ -43,7 +46,7 @@ def check_request(request: GenerationRequest, model: ModelInfo) -> None:
 def body_of(request: GenerationRequest, server: Server, cache: str | None) -> dict[str, Any]:
     sampling = request.sampling
     parameters = {
-        "max_new_tokens": sampling.max_tokens,
+        "max_new_tokens": min(sampling.max_tokens, _TOKENS_WITH_ADAPTER) if server.adapter else sampling.max_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,

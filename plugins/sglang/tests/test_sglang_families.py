@@ -10,6 +10,7 @@ import pytest
 from contrary_routes import DIFFER, REPLAY, in_turns
 from families import MIXTURES, ON_SGLANG, make_family
 from gradients import awkward_groups, trained
+from miles_plugin_sglang import wire
 from real_servers import GAP, largest
 from runs import plugin, write_rows
 
@@ -79,14 +80,18 @@ def test_it_has_no_such_model(tmp_path, name):
 
 
 @pytest.mark.integration
-def test_routes_and_an_adapter_across_turns_and_updates(miles_train, tmp_path, calls):
+def test_routes_and_an_adapter_across_turns_and_updates(miles_train, tmp_path, calls, monkeypatch):
+    monkeypatch.setattr(wire, "_TOKENS_WITH_ADAPTER", 3)
     settings = {"model.path": make_family(tmp_path / "model", "qwen3_moe")} | REPLAY
     settings |= {"lora.rank": 4, "weights.check_equal": True, "train.steps": 4, "rollout.stop_token_ids": None}
-    run = miles_train(["sglang", "fully_async", by_position(), in_turns()], settings | {"optim.lr": 1e-3})
+    # Requests then queue for the server, and cross the changes of adapter.
+    settings |= {"optim.lr": 1e-3, "sglang.server_concurrency": 6, "sglang.health_timeout": 60}
+    run = miles_train(["sglang", "fully_async", by_position(), in_turns()], settings)
     # Those of stale tokens may differ, but routes that were out of place by a position or a layer mostly would.
     assert (run.steps[0][DIFFER], largest(run, DIFFER) < 0.3) == (0, True)
     assert largest(run, "weights/probe_logprob_max_diff") < GAP
     assert {
         body["routed_experts_start_len"] > 0 for path, body in calls if "return_routed_experts" in (body or ())
     } == {False, True}
+    assert {len(sample["logprobs"]) - sample["loss_mask"].count(0) for sample in run.samples} == {8}
     assert not [path for path, _ in calls if path.startswith("/update_weights_from_distributed")]

@@ -101,3 +101,10 @@ def test_a_real_server_agrees_to_the_end_of_a_scaled_context(miles_train, tmp_pa
     run = miles_train(["sglang"], {"model.path": model, "data.path": rows, "rollout.stop_token_ids": None})
     assert max(len(s["prompt_ids"] + s["response_ids"]) for s in run.samples) == length
     assert largest(run, "train/train_rollout_logprob_max_diff") < GAP
+
+
+def test_a_quantised_model_is_refused_for_training(small_server, miles_train, tmp_path):
+    config = json.loads((file := make_model(tmp_path) / "config.json").read_text())
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(InputError, match="is quantised, and SGLang cannot take plain weights"):
+        miles_train(["sglang"], ATTACHED | {"model.path": tmp_path})

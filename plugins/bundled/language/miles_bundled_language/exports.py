@@ -73,8 +73,9 @@ def _check(folder: Path, trust_remote_code: bool) -> None:
     named = dict(model.named_parameters(remove_duplicate=False))
     found = {id(named[name]) for name in named.keys() & stored.keys() if stored[name] == named[name].shape}
     missing = {name: weight.numel() for name, weight in model.named_parameters() if id(weight) not in found}
-    # transformers renames and stacks some tensors as it loads them, so those can only be counted.
-    renamed = sum(math.prod(stored[name]) for name in stored.keys() - model.state_dict().keys())
+    # transformers renames, stacks and turns some tensors as it loads them, so those can only be counted.
+    turned = {name for name, own in named.items() if own.ndim == 3 and stored.get(name) == own.mT.shape != own.shape}
+    renamed = sum(math.prod(stored[name]) for name in stored.keys() - model.state_dict().keys() | turned)
     if sum(missing.values()) > renamed:
         raise MilesError(f"it lacks weights of its model, such as {next(iter(missing))}")
 

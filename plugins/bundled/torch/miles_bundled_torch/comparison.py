@@ -1,7 +1,7 @@
 """Choosing a model's path: packed if that gives what its own forward gives, and else padded batches of that."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -73,11 +73,16 @@ class _Comparison:
     def __init__(self, model: CausalModel, longest: int | None) -> None:
         self._model, architecture = model, model.architecture
         self._longest = min(filter(None, (longest, position_limit(architecture))), default=None)
-        limits = [
-            own for name, own in vars(architecture).items() if _LIMITS_ATTENTION.search(name) and type(own) is int
-        ]
-        lengths = [own + _PAST_THE_WINDOW for own in limits if own <= _LONGEST_WINDOW and self._can_pass(own)]
-        length = min(max([_SHORTEST, *lengths]), self._longest or _LONGEST_WINDOW + _PAST_THE_WINDOW)
+        named = vars(architecture).items()
+        self._draw_input(self._length_for(own for name, own in named if _LIMITS_ATTENTION.search(name)))
+
+    def _length_for(self, windows: Iterable[Any]) -> int:
+        passable = (own for own in windows if type(own) is int and own <= _LONGEST_WINDOW and self._can_pass(own))
+        length = max([_SHORTEST, *(own + _PAST_THE_WINDOW for own in passable)])
+        return min(length, self._longest or length)
+
+    def _draw_input(self, length: int) -> None:
+        architecture = self._model.architecture
         generator = torch.Generator().manual_seed(0)
         # Low ids, as a model may keep its last ones for images.
         self._long = torch.randint(3, min(200, architecture.vocab_size), (length,), generator=generator).tolist()
@@ -95,7 +100,11 @@ class _Comparison:
         packing = model.packing = Packing(model.backbone, model.family)
         packing.switch(True)
         try:
-            self._compare_tree()
+            if (length := self._length_for(self._compare_tree())) > len(self._long):
+                # A layer has a window that the config's keys did not show.
+                packing.switch(False)
+                self._draw_input(length)
+                return self.why_not_packable(role)
             if role == "engine":
                 self._compare_decoding()
         except (MemoryError, torch.OutOfMemoryError):
@@ -132,7 +141,8 @@ class _Comparison:
             head = Head(model.module, model.backbone, outputs[1])
             model.head = head if _errors(head(self._expected[1]), logits).max() <= _tolerance(model) else None
 
-    def _compare_tree(self) -> None:
+    def _compare_tree(self) -> list[int | None]:
+        """Return the windows that the layers were given."""
         sequences = [self._long, self._short]
         tree = _Watched(sequences, self._model, [self._shared] * 2)
         tree.layers = {}
@@ -141,6 +151,7 @@ class _Comparison:
             self._check_layer(layer, attention)
         for path, expected in zip(tree.paths, self._expected, strict=True):
             self._check(hidden[path], expected, "on packed tokens")
+        return [attention.window for attention in tree.layers.values()]
 
     def _check_layer(self, layer: Any, attention: Attention) -> None:
         """In bfloat16 a wrong window would be lost in the rounding, so the masks themselves are compared."""

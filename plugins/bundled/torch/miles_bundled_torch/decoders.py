@@ -14,13 +14,13 @@ from miles_bundled_torch.models import CausalModel
 from miles_bundled_torch.packing import Mixing, RecurrentLayer
 from miles_bundled_torch.prefix_tree import PrefixTree, pack
 from miles_bundled_torch.recurrence import State
+from miles_bundled_torch.settings import ROUTES
 
 Tokens = tuple[int, ...]
 """This is a prefix key, so attachments tell prompts with equal ids apart."""
 Span = tuple[int, int, int]
 """This is a slot, how many positions it holds, and how many it will hold."""
-_PREFILL_TOKENS = 4096
-_ROUTES = "routes"
+_PREFILL_TOKENS, _QUERIES_PER_CALL = 4096, 256
 
 
 class BatchedDecoder:
@@ -45,7 +45,7 @@ class BatchedDecoder:
         return self.cache.planes[group][:, place]
 
     def routes(self, slot: int, start: int) -> Tensor:
-        rows = self.plane(_ROUTES)[slot, 0, start : self.cache.lengths[slot]]
+        rows = self.plane(ROUTES)[slot, 0, start : self.cache.lengths[slot]]
         return torch.unflatten(rows, 1, (self.model.architecture.num_hidden_layers, -1))
 
     def admit(self, prompts: Sequence[Tokens], still_waiting: Container[Tokens]) -> Tensor:
@@ -62,7 +62,7 @@ class BatchedDecoder:
         model, tree = self.model, PrefixTree(prompts, self.model)
         hidden = tree.hidden_states(prompts, prefill := _Prefill(tree))
         if self._with_routes:
-            prefill.planes[_ROUTES] = model.routers.routes().flatten(1)[None]
+            prefill.planes[ROUTES] = model.routers.routes().flatten(1)[None]
         self._layout = self._layout or Layout(prefill.planes)
         logits, planes = model.logits(hidden[[path[-1] for path in tree.paths]]), self._layout.stacked(prefill.planes)
         for index, (prompt, path) in enumerate(zip(prompts, tree.paths, strict=True)):
@@ -93,7 +93,7 @@ class BatchedDecoder:
         hidden = model.hidden_states(model.inputs(keys), positions, extension)
         if self._with_routes:
             for (slot, known, length), own in zip(spans, model.routers.routes().split(extension.counts), strict=True):
-                self.plane(_ROUTES)[slot, 0, known:length] = own.flatten(1)
+                self.plane(ROUTES)[slot, 0, known:length] = own.flatten(1)
         return model.logits(hidden[[end - 1 for end in accumulate(extension.counts)]])
 
     def _add(self, pasts: Sequence[Past], length: int) -> None:
@@ -124,7 +124,7 @@ class BatchedDecoder:
         tokens, positions = inputs
         hidden = self.model.hidden_states(tokens, positions, step := _Step(self, positions, shortest, length))
         if self._with_routes:
-            self.plane(_ROUTES)[step.slots, 0, positions] = self.model.routers.routes().flatten(1)
+            self.plane(ROUTES)[step.slots, 0, positions] = self.model.routers.routes().flatten(1)
         return hidden
 
     def state_of(self, layer: RecurrentLayer, slots: slice) -> State:
@@ -172,7 +172,6 @@ class _Extension(Mixing):
 
     def __init__(self, decoder: BatchedDecoder, spans: list[Span]) -> None:
         self._decoder, self._spans, self.counts = decoder, spans, [length - known for _, known, length in spans]
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     def attend(self, layer: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._decoder.plane((layer, "key")), self._decoder.plane((layer, "value"))
@@ -180,16 +179,21 @@ class _Extension(Mixing):
         pieces = zip(self._spans, *(own.split(self.counts, 2) for own in (query, key, value)), strict=True)
         for (slot, known, length), queries, new_keys, new_values in pieces:
             keys[slot, :, known:length], values[slot, :, known:length] = new_keys[0], new_values[0]
-            seen, positions = (
-                (keys[slot, None, :, :length], values[slot, None, :, :length]),
-                torch.arange(length, device=query.device),
-            )
-            if numerics:
-                outputs.append(numerics.attention(queries, *seen, positions[None, known:], attention.scale))
-                continue
-            if (slot, window) not in self._masks:
-                self._masks[slot, window] = as_mask(hidden_keys(positions[known:], positions, window), query.dtype)
-            outputs.append(attend(attention, queries, *seen, self._masks[slot, window]))
+            positions = torch.arange(length, device=query.device)
+            # In blocks, since a soft cap or sinks need all of a call's scores at once.
+            for start in range(known, length, _QUERIES_PER_CALL):
+                stop = min(length, start + _QUERIES_PER_CALL)
+                span = slice(max(0, start - window + 1) if window and not numerics else 0, stop)
+                own = (
+                    queries[:, :, start - known : stop - known],
+                    keys[slot, None, :, span],
+                    values[slot, None, :, span],
+                )
+                if numerics:
+                    outputs.append(numerics.attention(*own, positions[None, start:stop], attention.scale))
+                else:
+                    mask = as_mask(hidden_keys(positions[start:stop], positions[span], window), query.dtype)
+                    outputs.append(attend(attention, *own, mask))
         return torch.cat(outputs, 2).transpose(1, 2).contiguous()
 
     def recur(self, layer: RecurrentLayer, hidden: Tensor) -> Tensor:

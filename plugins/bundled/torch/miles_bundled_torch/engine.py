@@ -22,9 +22,8 @@ from miles_bundled_torch.padded_decoder import PaddedDecoder
 from miles_bundled_torch.placement import choose_device, choose_dtype
 from miles_bundled_torch.prefix_cache import PrefixCache
 from miles_bundled_torch.recorded_decoder import CudaGraphs, RecordedDecoder
-from miles_bundled_torch.replay import ROUTES
 from miles_bundled_torch.sampling import sample, uniform
-from miles_bundled_torch.settings import EngineSettings
+from miles_bundled_torch.settings import ROUTES, EngineSettings
 from miles_bundled_torch.tracing import tracing
 from miles_core import (
     Engine,

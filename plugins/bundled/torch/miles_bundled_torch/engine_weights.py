@@ -87,8 +87,11 @@ class EngineWeights:
             adapters = self._adapters.items()
             found = digests((f"{layer}.{name}.weight", own[name]) for layer, own in adapters for name in own)
         else:
-            expected = digests(model.family.load(str(folder), model.dtype).named_parameters())
-            found = digests(model.module.named_parameters())
+            # transformers keeps some weights in float32, which are trained and sent in the run's type like any other.
+            expected, found = (
+                digests((name, own.to(model.dtype)) for name, own in module.named_parameters())
+                for module in (model.family.load(str(folder), model.dtype), model.module)
+            )
         return [name for name in found | expected if found.get(name) != expected.get(name)]
 
 

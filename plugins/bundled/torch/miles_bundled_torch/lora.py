@@ -17,6 +17,9 @@ from miles_bundled_torch.optimizer import in_text_only_class
 from miles_core import Config, InputError, derive_seed
 
 _NAME, _PREFIX = "default", "base_model.model."
+# Mamba's mixers read these layers' weights without calling them.
+_WITH_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_READ_DIRECTLY = (".out_proj", ".dt_proj")
 
 
 def add_adapter(module: Any, backbone: Any, config: Config, start: str | None) -> None:
@@ -60,11 +63,12 @@ def add_adapter(module: Any, backbone: Any, config: Config, start: str | None) -
 
 
 def _all_linear(backbone: Any) -> str | set[str]:
-    """Beside stacked experts, name each layer with its parent, or peft would adapt the experts and the routers too."""
-    if not any(weight.ndim == 3 and ".experts." in name for name, weight in backbone.named_parameters()):
+    """Name each layer with its parent where peft would adapt stacked experts and routers too, or would refuse one."""
+    is_mamba = backbone.config.model_type in _WITH_MAMBA
+    if not (is_mamba or any(own.ndim == 3 and ".experts." in name for name, own in backbone.named_parameters())):
         return "all-linear"
     layers = (name for name, part in backbone.named_modules() if isinstance(part, torch.nn.Linear))
-    return {re.sub(r"^.*\.\d+\.", "", name) for name in layers}
+    return {re.sub(r"^.*\.\d+\.", "", name) for name in layers if not (is_mamba and name.endswith(_READ_DIRECTLY))}
 
 
 def merge_adapter(module: Any, path: str) -> None:

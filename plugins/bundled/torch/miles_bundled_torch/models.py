@@ -2,18 +2,21 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from miles_bundled_torch import products
 from miles_bundled_torch.embeddings import with_attached
 from miles_bundled_torch.family import family_of
 from miles_bundled_torch.heads import Head
 from miles_bundled_torch.norms import fuse_norms
+from miles_bundled_torch.original import OriginalTensors
 from miles_bundled_torch.packing import Mixing, Packing
-from miles_bundled_torch.placement import Role, choose_device, choose_dtype, choose_threads
+from miles_bundled_torch.placement import Role, choose_device, choose_dtype, choose_threads, keep_freed_memory
 from miles_bundled_torch.routers import Routers
 from miles_core import Numerics, Placeholder, RunContext
 
@@ -37,7 +40,9 @@ class CausalModel:
         config, self.path, self.numerics, self._blobs = context.config, path, numerics, context.blobs
         torch.set_num_threads(choose_threads(config, role))
         self.device, self.dtype = choose_device(config, role), choose_dtype(config)
-        if self.device.type == "cuda":
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        elif self.device.type == "cuda":
             # cuDNN makes a plan for each new shape, which takes far longer than the attention, and trees always differ.
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.family = family_of(path, context)
@@ -51,7 +56,9 @@ class CausalModel:
             numerics.adapt(self.module, self.device, self.dtype)
         elif self.device.type == "cuda":
             fuse_norms(self.backbone)
-        self.routers = Routers(self.family.routers(self.backbone), getattr(self.architecture, "num_hidden_layers", 0))
+        elif self.device.type == "cpu":
+            products.adapt_for_the_cpu(self.module, self.dtype)
+        self.routers = Routers(self.family.routers(self.backbone), self.architecture)
         self.packing: Packing | None = None
         self.head: Head | None = None
         """It is None if the logits cannot be made apart from the layers."""
@@ -110,7 +117,14 @@ class CausalModel:
         return states
 
     def in_checkpoint_form(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        return self.family.checkpoint_weights(self.module, weights)
+        for name, weight in self.family.checkpoint_weights(self.module, weights):
+            # transformers turns some stacked experts over as it loads them, and does not turn them back.
+            is_turned = weight.ndim == 3 and self._stored_shapes.get(name) == weight.mT.shape != weight.shape
+            yield name, weight.mT if is_turned else weight
+
+    @cached_property
+    def _stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        return OriginalTensors(self.path).shapes()
 
     def checkpoint_name(self, name: str) -> str:
         """Return what a checkpoint calls a linear layer, or a factor of its adapter."""

@@ -24,6 +24,9 @@ class OriginalTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+
     def completing(self, trained: Iterator[tuple[str, Tensor]], module: Any) -> Iterator[tuple[str, Tensor]]:
         """Yield the model's tensors, and then the original's others."""
         left, is_matched = dict(self._files), True

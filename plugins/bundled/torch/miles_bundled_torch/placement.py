@@ -1,5 +1,8 @@
 """The device, type and threads of the trainer and of the engine. In two processes they divide the machine."""
 
+import ctypes
+import platform
+from functools import cache
 from typing import Literal
 
 import torch
@@ -10,6 +13,7 @@ from miles_core import Config, InputError
 Role = Literal["trainer", "engine"]
 # Read once, as a run changes it.
 _DEFAULT_THREADS = torch.get_num_threads()
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 def _separate_engine(config: Config) -> EngineSettings | None:
@@ -48,3 +52,11 @@ def choose_threads(config: Config, role: Role) -> int:
         threads = engine if role == "engine" else total - engine
     # A launcher has already divided the default among the ranks.
     return max(1, threads // config.train.ranks_per_node if given and role == "trainer" else threads)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc would hand a pass's activations back to the system, and fault every page in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((_TRIM_THRESHOLD, 2**28), (_TOP_PAD, 2**26), (_MMAP_THRESHOLD, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)

@@ -1,6 +1,6 @@
 """The providers of the engine and the trainers. Only their factories import torch."""
 
-from miles_bundled_torch.settings import EngineSettings, TorchSettings
+from miles_bundled_torch.settings import ROUTES, EngineSettings, TorchSettings
 from miles_core import Engine, Provider, RunContext, Trainer
 
 
@@ -46,7 +46,7 @@ ENGINE = Provider(
     default=True,
     lacks=_lacks,
     attachments=_ATTACHMENTS,
-    records=("routes",),
+    records=(ROUTES,),
     help="Continuous batching on transformers' model code.",
 )
 TRAINER = Provider(

@@ -7,6 +7,7 @@ from typing import ClassVar
 from loguru import logger
 
 from miles_bundled_torch.family import family_of
+from miles_bundled_torch.settings import ROUTES
 from miles_core import (
     InputError,
     Provider,
@@ -19,7 +20,6 @@ from miles_core import (
     setting,
 )
 
-ROUTES = "routes"
 _FLAG, _FEATURE = "--use-rollout-routing-replay", "routing_replay"
 
 
@@ -73,6 +73,8 @@ class Routing(Role, capabilities.RecordingRole):
         import torch
         import transformers
 
+        from miles_bundled_torch.routers import widths_of
+
         path, trust = self._context.model.path, self._config.model.trust_remote_code
         with loading_model(path):
             architecture = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
@@ -81,4 +83,4 @@ class Routing(Role, capabilities.RecordingRole):
             with torch.device("meta"):
                 model = model_class(architecture).from_config(architecture, trust_remote_code=trust)
         family = family_of(path, self._context)
-        return bool(family.routers(family.backbone(model)))
+        return bool(widths_of(family.routers(family.backbone(model)), architecture.get_text_config()))

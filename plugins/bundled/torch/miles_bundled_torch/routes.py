@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from miles_bundled_torch.replay import ROUTES
+from miles_bundled_torch.settings import ROUTES
 from miles_core import TrainingSequence
 
 

@@ -11,6 +11,9 @@ _IN_OWN_PROCESS: tuple[str, Callable[[Config], bool]] = (
     lambda config: config.section(EngineSettings).own_process,
 )
 
+ROUTES = "routes"
+"""This record holds the experts that each token was sent to."""
+
 
 @dataclass(frozen=True)
 class TorchSettings:

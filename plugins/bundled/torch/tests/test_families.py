@@ -5,14 +5,14 @@ import random
 
 import pytest
 import torch
-from families import FAMILIES, load_family, some_for_make_test
+from families import FAMILIES, LATER, load_family, some_for_make_test
 from gradients import ALL_TERMS, BARE_GRADIENT, TEMPERATURE, assert_same_steps, one_short_group, trained, weights_in
 from runs import episode_of, plugin, segment_of, write_rows
 
 from miles_core import Group
 from miles_core.testing.tiny import plain_logprobs
 
-EACH = some_for_make_test(FAMILIES, "gpt_oss", "qwen3_5_vl")
+EACH = some_for_make_test(FAMILIES | LATER, "gpt_oss", "qwen3_5_vl")
 GAP = "train/train_rollout_logprob_max_diff"
 
 
@@ -101,7 +101,7 @@ def test_with_a_reference_and_a_critic_two_ranks_equal_one_and_resume_exactly(fa
 @pytest.mark.integration
 @pytest.mark.parametrize("name", FAMILIES)
 def test_in_bfloat16_it_stays_on_the_fast_path_and_resumes_exactly(train, family_of, name, logs):
-    settings = {"model.path": family_of(name), "model.dtype": "bfloat16", "optim.lr": 1e-3}
+    settings = {"model.path": family_of(name), "model.dtype": "bfloat16", "optim.lr": 1e-3, "weights.check_equal": True}
     unbroken = train(settings)
     train(settings | {"run.load": train(settings | {"train.steps": 1}).folder}).assert_same_as(unbroken)
     assert not [line for line in logs if "slower path" in line]

@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from miles_bundled_torch import Family
+from miles_bundled_torch import Attention, Family
 from runs import plugin_with
 
 from miles_core import Provider
@@ -35,3 +35,14 @@ def test_a_window_that_is_one_too_long_costs_only_speed(train, family_of, change
 def test_other_models_keep_the_generic_family(train):
     train({}, with_window(1, asked := []))
     assert not asked
+
+
+def test_a_window_that_no_key_of_the_config_shows_is_compared_too(train, logs):
+    class Own(Family):
+        model_types = ("llama",)
+
+        def attention(self, layer, scale, arguments):
+            return Attention(scale, window=100)
+
+    train({}, plugin_with(miles_family=lambda: Provider("own", Own, default=True)))
+    assert len([line for line in logs if "slower path" in line]) == 2

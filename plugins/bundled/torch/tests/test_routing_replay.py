@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import transformers
 from contrary_routes import DIFFER, GAP, REPLAY, choose_contrarily, in_turns
-from families import MIXTURES, some_for_make_test
+from families import FAMILIES, MIXTURES, make_family, some_for_make_test
 from gradients import BARE_GRADIENT, weights_in
 from miles_bundled_torch.comparison import _Comparison, _Differs
+from miles_bundled_torch.routers import Routers
 from runs import plugin
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
 
 from miles_core import InputError
 
@@ -96,3 +99,34 @@ def test_a_routers_bias_stays_as_it_was(train, family_of):
 def test_a_model_without_routers_is_refused(train):
     with pytest.raises(InputError, match="--use-rollout-routing-replay finds no router"):
         train(REPLAY)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("model_type", ["phimoe", "longcat_flash"])
+def test_a_router_of_another_kind_is_replayed_or_left_alone(train, tmp_path, model_type, monkeypatch):
+    own = {"num_local_experts": 4}
+    if model_type == "longcat_flash":
+        own = {
+            "n_routed_experts": 4,
+            "zero_expert_num": 2,
+            "moe_topk": 2,
+            "expert_ffn_hidden_size": 32,
+            "num_layers": 2,
+        }
+        own |= {"ffn_hidden_size": 64, "q_lora_rank": 32, "kv_lora_rank": 16, "num_key_value_heads": 4}
+        own |= {"qk_rope_head_dim": 8, "head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    monkeypatch.setitem(FAMILIES, model_type, (model_type, own))
+    (step,) = train(
+        ONE_STEP | {"model.path": make_family(tmp_path / "model", model_type), "model.dtype": "bfloat16"}
+    ).steps
+    assert (DIFFER in step, step["train/grad_norm"] > 0) == (model_type == "longcat_flash", True)
+
+
+def test_an_expert_outside_the_routers_own_groups_keeps_its_weight():
+    grouped = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "topk_method": "group_limited_greedy"}
+    config = transformers.DeepseekV2Config(hidden_size=64, num_experts_per_tok=2, **grouped)
+    router, states = DeepseekV2TopkRouter(config), torch.randn(5, 64)
+    torch.nn.init.normal_(router.weight, std=0.1)
+    Routers({0: router}, config).replayed = torch.tensor([0, 3]).expand(5, 1, 2)
+    logits, weights, _ = router(states)
+    torch.testing.assert_close(weights, logits.softmax(-1)[:, [0, 3]])
