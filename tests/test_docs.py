@@ -14,7 +14,17 @@ from miles_core.plugins.discovery import PluginSet
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/**/README.md"))]
 PAGES = [page for page in PAGES if page.name != "tutorial.md"]
 # Of other programs, or stand-ins for any flag.
-FOREIGN = {"--no-index", "--hook", "--flag", "--rehearse", "--enable-deterministic-inference"}
+FOREIGN = {
+    "--enable-return-routed-experts",
+    "--enable-lora",
+    "--max-lora-rank",
+    "--lora-target-modules",
+    "--no-index",
+    "--hook",
+    "--flag",
+    "--rehearse",
+    "--enable-deterministic-inference",
+}
 FOREIGN |= {"--preferred-sampling-params"}
 
 

@@ -69,7 +69,7 @@ def spoiling(part, update):
 
     setattr(Spoiling, last, method)
     features = ("lora", "critic", "ema")
-    provider = Provider("mine", lambda _, c: Spoiling(c.config), slot="trainer", default=True, features=features)
+    provider = Provider("mine", Spoiling, slot="trainer", default=True, features=features)
     return plugin_with(miles_backend=lambda: provider)
 
 

@@ -22,9 +22,9 @@ ARCHITECTURES = {
     "bloom": ("bloom", {}),
     "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 4}),
 }
-FAST = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "sliding", "gemma2", "mamba", "qwen3_moe"]
-# These do not use transformers' attention interface, so they take padded batches.
-SLOW = ["bloom", "gpt_neo"]
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "mistral", "sliding", "gemma2", "qwen3_moe"]
+# The engine takes padded batches for these.
+SLOW = ["bloom", "gpt_neo", "mamba"]
 
 
 def make_model(folder, architecture="llama", *, dtype=torch.float32, generation=None, **changes):

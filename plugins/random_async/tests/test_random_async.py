@@ -60,7 +60,7 @@ def test_a_synchronous_run_finds_every_prefix_and_reports_its_latencies(miles_tr
 
 
 def test_an_architecture_without_a_prefix_cache_reports_no_hits(miles_train, tmp_path):
-    model = make_tiny_model(tmp_path, "mistral", sliding_window=4)
+    model = make_tiny_model(tmp_path, "bloom")
     settings = {"rollout.schedule": "sync", "model.path": model, "train.steps": 1, "random.turns": 2}
     assert miles_train(PLUGINS, QUICK | settings).steps[0][HITS] == 0
 

@@ -167,7 +167,7 @@ def test_the_probe_catches_a_wrong_bit_too(miles_train):
 
 def test_a_cause_outside_the_layers_is_not_put_on_one(miles_train, monkeypatch):
     advance = BatchedDecoder.advance
-    monkeypatch.setattr(BatchedDecoder, "advance", lambda self, tokens: advance(self, tokens) * 1.001)
+    monkeypatch.setattr(BatchedDecoder, "advance", lambda self, tokens: advance(self, tokens) * 1.0001)
     with pytest.raises(MilesError, match="all layers agree"):
         miles_train(EXACT)
 
@@ -190,7 +190,7 @@ def test_a_machine_whose_arithmetic_varies_is_found_at_the_start(miles_train, mo
         ({"plugins": "megatron"}, "arithmetic of its own"),
         ({"engine.own_process": True, "engine.device": "cuda"}, "round differently"),
         ({"model": "gpt2"}, "is a gpt2 model"),
-        ({"model": "sliding"}, "sliding-window"),
+        ({"model": "sliding"}, "sliding window"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_with_the_reason(miles_train, tmp_path, changes, reason):

@@ -61,13 +61,14 @@ class Routing(Role, capabilities.RecordingRole):
         return [ROUTES]
 
     def _rounds(self) -> bool:
-        from miles_bundled_torch.placement import choose_device
+        import torch
 
-        if (dtype := self._config.model.dtype) != "auto":
-            return dtype != "float32"
+        if (model := self._config.model).dtype != "auto":
+            return model.dtype != "float32"
+        if model.device != "auto":
+            return model.device != "cpu"
         # A cluster's driver may have no GPU of its own.
-        is_remote = self._config.providers["launcher"] != ("local",) and self._config.model.device != "cpu"
-        return is_remote or choose_device(self._config).type == "cuda"
+        return self._config.providers["launcher"] != ("local",) or torch.cuda.is_available()
 
     def _has_routers(self) -> bool:
         import torch

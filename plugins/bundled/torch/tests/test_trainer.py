@@ -116,7 +116,7 @@ def test_the_gradient_does_not_depend_on_the_batching(one_step, model, batching,
     assert_subtracted_gradient(before, after, plain_loss(before, all_of(groups), groups, per_token), metrics)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "sliding", "gemma2", "mamba", "qwen3_moe", *SLOW])
+@pytest.mark.parametrize("architecture", ["gpt2", "sliding", "gemma2", "qwen3_moe", *SLOW])
 def test_recomputation_keeps_the_gradient_of_other_architectures(one_step, model_of, architecture):
     folder, groups = model_of(architecture), awkward_groups()
     metrics, after = one_step(groups, BARE_GRADIENT | {"model.path": folder, "train.recompute": "full"})
