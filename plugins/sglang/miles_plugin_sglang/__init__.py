@@ -16,6 +16,14 @@ _TRANSPORTS = {
     "disk": ("disk.Disk", "To SGLang through a folder that both sides see."),
     "disk-delta": ("delta.DiskDelta", "As disk, but only the values that changed leave the trainer."),
 }
+# Some of SGLang's other models, such as Mixtral and OLMoE, crash when they are asked for their routes.
+_REPORTING_ROUTES = ("deepseek_v2", "deepseek_v3", "glm4_moe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe")
+
+
+def _records_unasked(context: RunContext) -> list[str]:
+    """A server records routes only if it was started for that."""
+    is_launched = not context.config.section(ServerSettings).urls
+    return [ROUTES] if is_launched and context.model.model_type in _REPORTING_ROUTES else []
 
 
 def _factory(path: str) -> Callable[[Any, RunContext], Any]:
@@ -35,6 +43,7 @@ def miles_backend() -> Provider:
         default=True,
         lacks=lacks,
         records=(ROUTES,),
+        records_unasked=_records_unasked,
         help="Launches SGLang servers, or attaches to running ones.",
     )
 
@@ -55,9 +64,6 @@ def miles_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("sglang.colocate"):
         defaults |= {"offload.train": True, "offload.rollout": True}
         defaults |= {"weights.transport": "tensor"} if given.get("train.nodes", 1) == 1 else {}
-    if given.get("sglang.urls") and not given.get("routing_replay.required"):
-        # Only a server that was started for it records routes.
-        defaults["routing_replay.by_default"] = False
     if any(given.get(f"eval_sglang.{name}") for name in ("num_gpus", "urls", "options")):
         defaults["eval.mode"] = "snapshot"
     return defaults

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from contrary_routes import DIFFER, REPLAY, in_turns
-from families import MIXTURES, ON_SGLANG, make_family
+from families import ON_SGLANG, make_family
 from gradients import awkward_groups, trained
 from miles_plugin_sglang import wire
 from real_servers import GAP, largest
@@ -20,6 +20,7 @@ from miles_core.testing.bench import Bench
 SYNC_GAP = "train/train_rollout_logprob_max_diff"
 # Small buckets, so that tensors which SGLang joins could fall into different ones.
 CHECKED = {"weights.check_equal": True, "transfer.buffer_size": 1}
+REPLAYED = ["qwen3_moe", "glm4_moe"]
 
 
 def those_that(cell):
@@ -38,14 +39,27 @@ def sources_of(folder):
     return own + "".join((models / f"{used}.py").read_text() for used in re.findall(r"srt\.models\.(\w+) import", own))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "records"),
+    [
+        ("qwen3_moe", {}, {"routes"}),
+        ("mixtral", {}, set()),
+        ("qwen3_moe", {"sglang.urls": ["http://127.0.0.1:1"]}, set()),
+    ],
+)
+def test_routes_are_replayed_unasked_only_where_a_server_is_sure_to_have_them(tmp_path, name, changes, records):
+    settings = {"model.path": make_family(tmp_path, name), "model.dtype": "bfloat16"}
+    assert Bench(["sglang"], settings | changes).context.records == records
+
+
 @pytest.mark.acceptance
 @pytest.mark.parametrize("name", those_that("Trains"))
 def test_it_takes_a_publish_and_samples_as_the_trainer_scores(miles_train, tmp_path, name):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "A prompt beyond a window."}, {"prompt": "Hi"}])
     settings = CHECKED | {"model.path": make_family(tmp_path / "model", name), "data.path": rows, "optim.lr": 1e-3}
-    run = miles_train(["sglang", by_position()], settings | (REPLAY if name in MIXTURES else {}))
+    run = miles_train(["sglang", by_position()], settings | (REPLAY if name in REPLAYED else {}))
     assert largest(run, SYNC_GAP) < GAP
-    assert name not in MIXTURES or largest(run, DIFFER) < 0.01
+    assert name not in REPLAYED or largest(run, DIFFER) < 0.01
 
 
 @pytest.mark.acceptance

@@ -54,7 +54,8 @@ class Routing(Role, capabilities.RecordingRole):
             if not self._has_routers():
                 raise InputError(f"{_FLAG} finds no router that it can replay in the model {self._config.model.path}.")
             return [ROUTES]
-        can = ROUTES in engine.records and _FEATURE in trainer.features and not self._config.providers["numerics"]
+        offered = engine.records_unasked(self._context) if engine.records_unasked else engine.records
+        can = ROUTES in offered and _FEATURE in trainer.features and not self._config.providers["numerics"]
         if not (self._settings.by_default and can and self._rounds() and self._has_routers()):
             return []
         logger.info("The trainer replays the engine's choice of experts. --disable-rollout-routing-replay stops that.")
