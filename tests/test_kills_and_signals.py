@@ -129,6 +129,7 @@ def test_kills_at_random_times_resume_to_the_unbroken_run_on_two_threads(words_f
     Run(tmp_path / "killed").assert_same_as(Run(tmp_path / "unbroken"))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("phase", "number", "saved"),
     [("collecting 2", signal.SIGINT, 1), ("training 2", signal.SIGTERM, 2), ("evaluating 2", signal.SIGINT, 2)],

@@ -95,6 +95,7 @@ def total(run, name):
     return sum(step[f"rollout/fully_async/{name}"] for step in run.steps)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(40))
 def test_any_timing_ends_within_the_limit_with_every_row_settled_once(train, seed):
     chance = random.Random(seed)

@@ -147,6 +147,7 @@ def test_the_actors_warm_up_begins_after_the_critics_own_steps(train):
     assert [step.get("train/lr") for step in run.steps] == [None, None, 0.005, 0.01]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("roles", ROLES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_resume_is_exact(train, tmp_path, roles, dtype):
