@@ -254,7 +254,7 @@ def test_a_server_in_bubblewrap_sees_only_what_it_was_given(tmp_path, monkeypatc
         "ConnectionRefusedError",
     ]
     assert episode.reward == 2.5
-    assert not descendants(holding="serve.py")
+    assert not descendants(holding="/server/serve.py")
 
 
 @pytest.mark.integration
@@ -270,7 +270,7 @@ def test_code_in_a_server_ends_at_its_cap(cap, code):
     with python_server(**{"openenv.max_seconds": 1 if cap == "time" else 60, "bubblewrap.memory_mb": 256}) as part:
         episode = play(part, ["pass", code])
     assert (episode.reward, episode.metadata["ending"]) == (0, f"cap_{cap}")
-    assert not descendants(holding="serve.py")
+    assert not descendants(holding="/server/serve.py")
 
 
 @pytest.mark.integration
