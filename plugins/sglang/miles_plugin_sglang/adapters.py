@@ -64,8 +64,8 @@ def _rank(adapter: Mapping[str, Tensor]) -> int:
     return max(len(factor) for name, factor in adapter.items() if name.endswith(_A))
 
 
-def load_request(name: str, adapter: Mapping[str, Tensor], layout: Layout, ranks: int) -> dict[str, Any]:
-    """Return the body of /load_lora_adapter_from_tensors. The server checks each factor against its digest."""
+def load_request(name: str, adapter: Mapping[str, Tensor], layout: Layout) -> dict[str, Any]:
+    """Return the body of /load_lora_adapter_from_tensors for one rank. The server checks each factor's digest."""
     rank, factors = _rank(adapter), {}
     zeros = next(iter(adapter.values())).new_zeros
     for layer in _with_siblings(own.removesuffix(_A) for own in adapter if own.endswith(_A)):
@@ -80,7 +80,7 @@ def load_request(name: str, adapter: Mapping[str, Tensor], layout: Layout, ranks
     return {
         "lora_name": name,
         "config_dict": {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": kinds},
-        "serialized_named_tensors": [base64.b64encode(pickle.dumps(factors)).decode()] * ranks,
+        "serialized_named_tensors": [base64.b64encode(pickle.dumps(factors)).decode()],
         "expected_checksums": {
             key: hashlib.sha256(factor.flatten().view(torch.uint8).numpy().data).hexdigest()
             for key, factor in factors.items()

@@ -223,12 +223,11 @@ class SGLangEngine(
     async def load_adapter(self, tensors: Mapping[str, Tensor]) -> bool:
         if not self._takes(tensors):
             return False
-        name = f"miles-{uuid.uuid4().hex}"
+        request = await asyncio.to_thread(adapters.load_request, f"miles-{uuid.uuid4().hex}", tensors, self.layout)
 
         async def give(server: Server) -> None:
             await self._hold(server, self._start)
-            ranks = server.receiver.ranks
-            await server.load_adapter(await asyncio.to_thread(adapters.load_request, name, tensors, self.layout, ranks))
+            await server.load_adapter(request)
 
         self._folder, self._got_weights, self._sends_adapter = None, True, True
         await self._fleet.on_each(self._receiving(), give)

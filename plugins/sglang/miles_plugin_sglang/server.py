@@ -149,7 +149,8 @@ class Server:
 
     async def load_adapter(self, request: dict[str, Any]) -> None:
         await self._unload_adapter()
-        await self.endpoint.call("/load_lora_adapter_from_tensors", request)
+        copies = {"serialized_named_tensors": request["serialized_named_tensors"] * self.receiver.ranks}
+        await self.endpoint.call("/load_lora_adapter_from_tensors", request | copies)
         self.adapter = request["lora_name"]
 
     async def _unload_adapter(self) -> None:
