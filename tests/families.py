@@ -60,6 +60,9 @@ VISION = {  # Qwen3.5, and Gemma 3 from 4B up, are published only in this form.
         text_config=BASE | HEAD | WINDOW, mm_tokens_per_image=4, image_token_index=300, boi_token_index=302, eoi_token_index=303,
         vision_config=dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14, vision_use_head=False))),
     "qwen3_vl": ("qwen3_vl", dict(text_config=BASE | HEAD | MROPE, vision_config=QWEN_VISION | dict(deepstack_visual_indexes=[0]), **QWEN_IDS)),
+    "smolvlm": ("idefics3", dict(
+        text_config=BASE | HEAD | dict(model_type="llama"), image_token_id=300, scale_factor=2, pad_token_id=0,
+        vision_config=dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8, initializer_range=0.1))),
 }  # fmt: skip
 # Published configs have these, and SGLang needs them.
 AS_PUBLISHED = {name: dict(full_attention_interval=4) for name in ("qwen3_next", "qwen3_5_text", "qwen3_5_vl")}
@@ -116,6 +119,9 @@ def make_family(folder, name, *, wide=False, **changes):
         for tensor in () if wide else model.state_dict().values():
             if tensor.ndim == 1 and tensor.is_floating_point():
                 tensor += 0.1 * torch.randn(tensor.shape)
+        if name == "gemma3_vl":
+            # transformers starts it at zero, which would make all images alike.
+            model.model.multi_modal_projector.mm_input_projection_weight.normal_(std=0.1)
     model.generation_config = transformers.GenerationConfig(**IDS)
     model.save_pretrained(folder)
     if name == "gemma3_vl":

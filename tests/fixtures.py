@@ -11,6 +11,7 @@ from families import make_family
 from loguru import logger
 from runs import Run, small_run, write_rows
 from tiny_models import make_model
+from vision import make_vision_model
 
 import miles_core
 from miles_core.cli import main
@@ -59,6 +60,11 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def family_of(tmp_path_factory):
     return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def vision_model_of(tmp_path_factory):
+    return cache(lambda name: make_vision_model(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

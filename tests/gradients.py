@@ -108,7 +108,7 @@ class Trained:
 
 
 def trained(plugins, settings, steps, load=None, save=None):
-    """`steps` holds the groups of each."""
+    """`steps` holds the groups of each, or what makes them from the run's context."""
 
     async def main():
         async with started(plugins, settings) as (run, engine):
@@ -117,7 +117,7 @@ def trained(plugins, settings, steps, load=None, save=None):
             metrics = []
             for groups in steps:
                 await run.offloader.make_room_for_trainer()
-                logged = await run.controller.train(groups, total_steps=9)
+                logged = await run.controller.train(groups(run.context) if callable(groups) else groups, total_steps=9)
                 metrics.append({name: value for name, value in logged.items() if not name.startswith("perf/")})
                 await run.publisher.publish()
             await run.publisher.publish()

@@ -23,8 +23,9 @@ from miles_core.training.loss import StepLoss
 from miles_core.training.stepper import OptimizerStepper
 from miles_core.training.truncation import replays_kept_sets
 from miles_core.training.worker import Worker
+from miles_core.types.attachments import check_kind
 from miles_core.types.episodes import Sampling
-from miles_core.types.errors import InputError
+from miles_core.types.errors import InputError, blame
 from miles_core.types.kept_sets import KeptSets
 
 if TYPE_CHECKING:
@@ -69,6 +70,15 @@ class Context(RunContext):
     @property
     def blobs(self) -> BlobStore:
         return self._blobs
+
+    def check_attachments(self, kind: str) -> None:
+        unused = {"engine": self.config.train_only, "trainer": self.for_evaluation or self.config.debug.rollout_only}
+        for slot in (slot for slot in unused if slot in self.config.providers and not unused[slot]):
+            (own,) = self._plan.chosen(slot)
+            check_kind(kind, own.provider.attachments, f"The {own}")
+            if own.provider.check_attachments is not None:
+                with blame(f"The {own}"):
+                    own.provider.check_attachments(kind, self)
 
     @cached_property
     def records(self) -> frozenset[str]:

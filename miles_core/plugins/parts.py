@@ -18,7 +18,7 @@ from miles_core.plugins.plan import Plan
 from miles_core.runtime.user_code import awaited
 from miles_core.specs.capabilities import Closing, Reporting, Stateful, has_member, implements, members
 from miles_core.specs.context import RunContext
-from miles_core.types.attachments import Attachment
+from miles_core.types.attachments import Attachment, check_kind
 from miles_core.types.errors import InputError, MilesError, blame, describe
 
 T = TypeVar("T", covariant=True)
@@ -49,9 +49,8 @@ class Part(Generic[T]):
 
     def check_attachments(self, attachments: Iterable[Attachment]) -> None:
         """Refuse those that it would pass over in silence."""
-        for kind in (own.kind for own in attachments if own.kind not in self.attachments):
-            known = ", ".join(self.attachments) or "none"
-            raise InputError(f"{self.label} cannot read attachments of the kind {kind!r}. It reads: {known}.")
+        for attachment in attachments:
+            check_kind(attachment.kind, self.attachments, self.label)
 
 
 class Parts:

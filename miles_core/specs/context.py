@@ -55,6 +55,9 @@ class RunContext(Protocol):
     @property
     def blobs(self) -> Blobs: ...
 
+    def check_attachments(self, kind: str) -> None:
+        """Raise `InputError` unless the run's engine and trainer read that kind. A renderer asks this first."""
+
     @property
     def records(self) -> frozenset[str]:
         """The run's providers need these records from the engine."""

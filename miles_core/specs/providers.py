@@ -45,6 +45,8 @@ class Provider:
     """An engine lists what it can record, and any other provider what it needs. A mismatch is refused."""
     attachments: tuple[str, ...] = ()
     """An engine or a trainer lists the kinds of attachment that it reads. It is never given another."""
+    check_attachments: Callable[[str, RunContext], None] | None = None
+    """It raises `InputError` if this run's model or settings cannot take one of those kinds. No weights are loaded."""
     records_unasked: Callable[[RunContext], Collection[str]] | None = None
     """An engine returns those of its records that are sure to work in this run. Unset: all of them."""
     gives_way: bool = False

@@ -21,6 +21,8 @@ class ModelInfo(Protocol):
     tokenizer: Any
     vocab_size: int
     eos_token_ids: tuple[int, ...]
+    placeholder_ids: tuple[int, ...] = ()
+    """They hold the places of images. Engines and trainers rule them out before the softmax."""
     context_length: int
     """Prompt and response have at most this many tokens. An engine that has less room lowers it as it starts."""
     started: datetime

@@ -60,7 +60,8 @@ def stand_ins(**parts: Any) -> tuple[ModuleType, dict[str, str]]:
 
     plugin = ModuleType("stand_ins")
     for hook in {SLOTS[slot].hook for slot in parts}:
-        offered = [Provider("stand_in", always(parts[slot]), slot=slot) for slot in parts if SLOTS[slot].hook == hook]
+        own = (slot for slot in parts if SLOTS[slot].hook == hook)
+        offered = [Provider("stand_in", always(parts[slot]), slot=slot, attachments=("image",)) for slot in own]
         setattr(plugin, hook, hookimpl(always(offered)))
     return plugin, {SLOTS[slot].key: "stand_in" for slot in parts}
 

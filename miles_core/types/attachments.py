@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from miles_core.types.errors import InputError
+
 
 @dataclass(frozen=True)
 class Attachment:
@@ -27,6 +29,13 @@ class Attachment:
     def shifted(self, offset: int) -> Attachment:
         """Return the same attachment, that many positions later."""
         return dataclasses.replace(self, start=self.start + offset, stop=self.stop + offset)
+
+
+def check_kind(kind: str, known: Sequence[str], reader: str) -> None:
+    if kind not in known:
+        raise InputError(
+            f"{reader} cannot read attachments of the kind {kind!r}. It reads: {', '.join(known) or 'none'}."
+        )
 
 
 class Placeholder(int):

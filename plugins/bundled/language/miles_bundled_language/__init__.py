@@ -1,5 +1,7 @@
 """Language models: their tokenizer and limits, their chat format, and the files beside their weights."""
 
+from miles_bundled_vision import VisionSettings
+
 from miles_bundled_language.kind import LanguageModel
 from miles_bundled_language.renderer import ChatTemplate
 from miles_core import Config, InputError, Provider, hookimpl
@@ -8,7 +10,14 @@ from miles_core import Config, InputError, Provider, hookimpl
 @hookimpl
 def miles_model() -> list[Provider]:
     return [
-        Provider("language", LanguageModel, slot="model", default=True, help="A Hugging Face causal model."),
+        Provider(
+            "language",
+            LanguageModel,
+            slot="model",
+            reads=(VisionSettings,),
+            default=True,
+            help="A Hugging Face causal model, with or without a vision tower.",
+        ),
         Provider("chat_template", ChatTemplate, slot="renderer", default=True, help="The model's own chat template."),
     ]
 

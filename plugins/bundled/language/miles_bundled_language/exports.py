@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def add_side_files(folder: Path, model: ModelInfo, has_own_template: bool) -> No
         if original := transformers.utils.cached_file(model.path, name, **_IF_PRESENT):
             shutil.copyfile(original, folder / name)
     _declare_master_weights(folder)
+
+
+def keep_processor_settings(folder: Path, settings: Mapping[str, object]) -> None:
+    """Write --processor-kwargs where transformers reads them, so that the export sees images as it was trained to."""
+    for name, key in (("processor_config.json", "image_processor"), ("preprocessor_config.json", None)):
+        if settings and (path := folder / name).is_file():
+            stored = json.loads(path.read_bytes())
+            (stored.get(key, {}) if key else stored).update(settings)
+            path.write_text(json.dumps(stored, indent=2) + "\n")
 
 
 def _declare_master_weights(folder: Path) -> None:

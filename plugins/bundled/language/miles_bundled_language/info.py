@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from miles_bundled_vision import Processor, VisionSettings, placeholder_ids, vision_settings
+
 from miles_bundled_language.template_file import replace_template
 from miles_core import InputError, ModelInfo, RunContext, loading_model, position_limit
 
@@ -32,6 +34,11 @@ class LanguageInfo(ModelInfo):
             replace_template(self.tokenizer, config.model.chat_template)
         architecture = outer.get_text_config()
         self.model_type, self.vocab_size = outer.model_type, architecture.vocab_size
+        self.placeholder_ids = placeholder_ids(outer)
+        if (vision := vision_settings(config)) != VisionSettings() and not self.placeholder_ids:
+            raise InputError(f"The model {path} takes no images, so the settings under `vision` would have no effect.")
+        if vision.processor_kwargs:
+            Processor(path, config)
 
         # Of the checkpoint's generation settings, only the tokens that end a response are used.
         endings = [self.tokenizer.eos_token_id, getattr(architecture, "eos_token_id", None)]

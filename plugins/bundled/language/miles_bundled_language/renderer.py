@@ -1,4 +1,4 @@
-"""The renderer `chat_template`: the model's own chat template and tokenizer."""
+"""The renderer `chat_template`: the model's own chat template, tokenizer and image processor."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miles_bundled_language.dialects import dialects_of
+from miles_bundled_language.images import ImageFormat
 from miles_bundled_language.replies import parse_as_declared, parse_in_dialects
 from miles_core import InputError, ParsedReply, Renderer, RunContext, Tokenized
 
@@ -16,7 +17,7 @@ _READING_THE_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\
 
 class ChatTemplate(Renderer):
     def __init__(self, settings: None, context: RunContext) -> None:
-        self._model = context.model
+        self._model, self._images = context.model, ImageFormat(context)
 
     def text(self, messages: Sequence[dict[str, Any]], /, **template_arguments: Any) -> str:
         if not self._model.tokenizer.chat_template:
@@ -32,10 +33,15 @@ class ChatTemplate(Renderer):
             self._model.tokenizer.get_chat_template(tools=template_arguments.get("tools")),
         )
         arguments = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
-        return str(self._model.tokenizer.apply_chat_template(messages, **(arguments | template_arguments)))
+        arguments |= template_arguments
+
+        def render(own: Sequence[dict[str, Any]]) -> str:
+            return str(self._model.tokenizer.apply_chat_template(own, **arguments))
+
+        return self._images.text(messages, render)
 
     def tokenize(self, text: str, /, *, is_start: bool) -> Tokenized:
-        return Tokenized(self._model.encode_prompt(text) if is_start else self._model.encode(text))
+        return self._images.tokenize(text, is_start)
 
     def parse(self, text: str, tools: Sequence[dict[str, Any]], context: str, /) -> ParsedReply:
         tokenizer = self._model.tokenizer

@@ -60,6 +60,13 @@ def _weights(attention: Attention, products: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
+def attend_both_ways(attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Do as `attend` does, for the queries of the last keys, which also see those of them that come later."""
+    positions = torch.arange(key.shape[2], device=key.device)
+    is_too_far = positions[-query.shape[2] :, None] - positions >= (attention.window or len(positions))
+    return attend(attention, query, key, value, as_mask(is_too_far, query.dtype))
+
+
 def attend_causally(attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Do as `attend` does, for the queries of the last keys, with no window, soft cap or sinks."""
     if query.is_cuda:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from miles_bundled_torch.attention import as_mask, attend, attend_causally, hidden_keys, is_fusable
+from miles_bundled_torch.attention import as_mask, attend, attend_both_ways, attend_causally, hidden_keys, is_fusable
 from miles_bundled_torch.family import Attention
 from miles_bundled_torch.kv_cache import PAGE_SIZE, Layout, PagePool, Past
 from miles_bundled_torch.models import CausalModel
@@ -63,17 +63,23 @@ class PagedDecoder:
         # In pieces, so that a long sequence needs no more working memory than a short one.
         size = max(map(len, keys)) if self.model.rope_varies else PREFILL_TOKENS
         cold, last = [index for index, past in enumerate(pasts) if not past.length], dict[int, Tensor]()
-        starts = [keys[index][:size] for index in cold]
+        starts = [self._up_to(keys[index], size) for index in cold]
         for batch in pack(starts, cold, PREFILL_TOKENS, None):
             states = self._prefill([pasts[cold[own]] for own in batch], [starts[own] for own in batch])
             last |= {cold[own]: state for own, state in zip(batch, states, strict=True)}
         while unfinished := [index for index, past in enumerate(pasts) if past.length < len(keys[index])]:
-            pieces, room = dict[int, Tokens](), size
-            for index in (index for index in unfinished if room):
-                pieces[index] = keys[index][pasts[index].length :][:room]
-                room -= len(pieces[index])
-            last |= zip(pieces, self._extend([pasts[index] for index in pieces], list(pieces.values())), strict=True)
+            longer, room = dict[int, Tokens](), size
+            for index in (index for index in unfinished if room > 0):
+                longer[index] = self._up_to(keys[index], pasts[index].length + room)
+                room -= len(longer[index]) - pasts[index].length
+            last |= zip(longer, self._extend([pasts[index] for index in longer], list(longer.values())), strict=True)
+        for past, own in zip(pasts, keys, strict=True):
+            past.shift = self.model.sight.shift(own)
         return self.model.logits(torch.stack([last[index] for index in range(len(pasts))]))
+
+    def _up_to(self, keys: Tokens, stop: int) -> Tokens:
+        """Cut the keys there, or after the image that attends across that place."""
+        return keys[: next((block.stop for block in self.model.sight.blocks(keys) if stop - 1 in block), stop)]
 
     def _prefill(self, pasts: list[Past], prompts: list[Tokens]) -> Tensor:
         tree = PrefixTree(prompts, self.model)
@@ -83,15 +89,14 @@ class PagedDecoder:
             past.length = len(prompt)
         return hidden[[path[-1] for path in tree.paths]]
 
-    def _extend(self, pasts: list[Past], pieces: list[Tokens]) -> Tensor:
-        model, extension = self.model, _Extension(self, pasts, list(map(len, pieces)))
-        spans = [range(past.length, past.length + len(piece)) for past, piece in zip(pasts, pieces, strict=True)]
-        inputs = model.inputs([key for piece in pieces for key in piece])
-        hidden = model.hidden_states(inputs, model.tensor([at for span in spans for at in span]), extension)
+    def _extend(self, pasts: list[Past], keys: list[Tokens]) -> Tensor:
+        model, extension = self.model, _Extension(self, pasts, keys)
+        spans = [(own, past.length, len(own)) for past, own in zip(pasts, keys, strict=True)]
+        hidden = model.run_spans(spans, model.tensor([at for _, *span in spans for at in range(*span)]), extension)
         self._keep_routes(extension.places)
-        for past, span in zip(pasts, spans, strict=True):
-            past.length = span.stop
-        return hidden[[end - 1 for end in accumulate(map(len, pieces))]]
+        for past, own in zip(pasts, keys, strict=True):
+            past.length = len(own)
+        return hidden[[end - 1 for end in accumulate(extension.counts)]]
 
     def _keep_routes(self, places: Tensor, nodes: Tensor | slice = slice(None)) -> None:
         if self._with_routes:
@@ -139,7 +144,8 @@ class PagedDecoder:
 
     def _logits(self, rows: Rows, pasts: Sequence[Past]) -> Tensor:
         reader = self.reader(rows, pasts, self.pool, self.model.numerics)
-        hidden = self.model.hidden_states(rows.tokens, rows.positions, step := _Step(self.pool, rows, reader))
+        positions = rows.positions + rows.shifts if self.model.family.sees_images else rows.positions
+        hidden = self.model.hidden_states(rows.tokens, positions, step := _Step(self.pool, rows, reader))
         self.tokens_read += reader.tokens_read if pasts else 0
         self._keep_routes(step.places)
         return self.model.logits(hidden)
@@ -201,19 +207,26 @@ class _Prefill(Mixing):
 
 
 class _Extension(Mixing):
-    """It adds several tokens to each of some pasts."""
+    """It adds to each of some pasts the keys that it lacks."""
 
-    def __init__(self, decoder: PagedDecoder, pasts: list[Past], counts: list[int]) -> None:
-        self._model, self._pool, self._counts = decoder.model, decoder.pool, counts
+    def __init__(self, decoder: PagedDecoder, pasts: list[Past], keys: list[Tokens]) -> None:
+        self._model, self._pool, pairs = decoder.model, decoder.pool, list(zip(pasts, keys, strict=True))
+        self.counts = [len(own) - past.length for past, own in pairs]
         self._states = decoder.model.tensor([past.state for past in pasts]).split(1)
-        self._all = [self._pool.places(past, 0, past.length + count) for past, count in zip(pasts, counts, strict=True)]
-        self.places = torch.cat([own[-count:] for own, count in zip(self._all, counts, strict=True)])
+        self._all = [self._pool.places(past, 0, len(own)) for past, own in pairs]
+        self._images = [[b for b in self._model.sight.blocks(own) if b.start >= past.length] for past, own in pairs]
+        self.places = torch.cat([own[-count:] for own, count in zip(self._all, self.counts, strict=True)])
 
     def attend(self, layer: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         _store(self._pool, layer, self.places, key, value)
         outputs, planes = [], [self._pool.rows[layer, kind] for kind in ("key", "value")]
-        for places, own in zip(self._all, query.split(self._counts, 2), strict=True):
-            outputs += self._attend(attention, own, *(t.index_select(0, places).transpose(0, 1)[None] for t in planes))
+        for places, own, images in zip(self._all, query.split(self.counts, 2), self._images, strict=True):
+            keys, values = (t.index_select(0, places).transpose(0, 1)[None] for t in planes)
+            outputs.append(torch.cat(self._attend(attention, own, keys, values), 2))
+            for block in images:
+                rows = slice(block.start - (known := len(places) - own.shape[2]), block.stop - known)
+                seen = (t[:, :, : block.stop] for t in (keys, values))
+                outputs[-1][:, :, rows] = attend_both_ways(attention, own[:, :, rows], *seen)
         return torch.cat(outputs, 2).transpose(1, 2).contiguous()
 
     def _attend(self, attention: Attention, query: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
@@ -234,7 +247,7 @@ class _Extension(Mixing):
         return outputs
 
     def recur(self, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
-        pieces = zip(hidden.split(self._counts), self._states, strict=True)
+        pieces = zip(hidden.split(self.counts), self._states, strict=True)
         return torch.cat([_recur(self._pool, layer, own[None], row) for own, row in pieces])
 
 

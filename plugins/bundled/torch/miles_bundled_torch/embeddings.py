@@ -10,13 +10,17 @@ from torch import Tensor
 
 from miles_core import Attachment, Blobs, InputError, Placeholder
 
+EMBEDDING = "embedding"
+
 
 def with_attached(embedded: Tensor, keys: Sequence[int], blobs: Blobs) -> Tensor:
     """Put the attachments' rows in place of the embeddings of their placeholders."""
     places: dict[Attachment, list[tuple[int, int]]] = defaultdict(list)
     for place, key in enumerate(keys):
-        if isinstance(key, Placeholder):
+        if isinstance(key, Placeholder) and key.attachment.kind == EMBEDDING:
             places[key.attachment].append((place, key.row))
+    if not places:
+        return embedded
     rows = [_read(own, embedded.shape[1], blobs)[[row for _, row in pairs]] for own, pairs in places.items()]
     targets = torch.tensor([place for pairs in places.values() for place, _ in pairs], device=embedded.device)
     return embedded.index_copy(0, targets, torch.cat([own.to(embedded) for own in rows]))

@@ -68,6 +68,7 @@ class TorchEngine(
             config.model.path, context, choose_dtype(config), context.numerics, "engine", lent=lent
         )
         choose_path(self._model, "engine", config.rollout.max_context_len)
+        self._model.tower.share_features()
         self._weights, self._scheduler = EngineWeights(self._model), self._new_scheduler()
 
     @torch.inference_mode()
@@ -130,6 +131,7 @@ class TorchEngine(
         if not self._paused:
             raise MilesError("The engine must be paused before it is given weights.")
         await compute(self._weights.load, tensors)
+        self._model.tower.note_new_weights()
         if not self._keeps_across_updates:
             self._scheduler.forget()
         return list(tensors)

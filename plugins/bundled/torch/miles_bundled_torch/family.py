@@ -35,6 +35,10 @@ class Family:
     """
 
     model_types: Collection[str] = ()
+    sees_images: bool = False
+    """Set it once the members on images are right for the model. Start-up compares only its text."""
+    attends_across_images: bool = False
+    """The tokens of one image see each other in both directions."""
 
     def __init__(self, settings: Any, context: RunContext) -> None:
         self.config = context.config
@@ -47,15 +51,26 @@ class Family:
             return load_pretrained(path, self.config.model.trust_remote_code, dtype)
 
     def backbone(self, model: Any) -> Any:
-        """Return the module that turns tokens into the hidden states that the head reads. Only these are trained."""
+        """Return the module that turns tokens into the hidden states that the head reads."""
         decoder = model.get_decoder()
         return model.base_model if decoder is model else decoder
 
     def hidden_states(self, backbone: Any, inputs: Tensor, positions: Tensor) -> Tensor:
-        """Run one row of packed token ids or embeddings, each at its own position, and return [tokens, hidden]."""
+        """Run one row of packed token ids or embeddings, each at its own position, and return [tokens, hidden].
+
+        With images, the positions have the axes of `image_positions`, and the embeddings the width of `image_features`.
+        """
         named = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}
-        states: Tensor = backbone(**named, position_ids=positions[None], use_cache=False).last_hidden_state[0]
+        states: Tensor = backbone(**named, position_ids=positions.unsqueeze(-2), use_cache=False).last_hidden_state[0]
         return states
+
+    def image_features(self, model: Any, pixels: Mapping[str, Tensor]) -> Tensor:
+        """Run the vision tower on the processor's tensors of one image, and return [placeholders, width]."""
+        return as_rows(model.base_model.get_image_features(**pixels, return_dict=True).pooler_output)
+
+    def image_positions(self, model: Any, token_ids: Tensor, grid: Tensor | None) -> Tensor | None:
+        """Return [axes, tokens] for an image that starts at position 0, or None if it is numbered as text is."""
+        return None
 
     def attention(self, layer: Any, scale: float, arguments: Mapping[str, Any]) -> Attention:
         """Describe an attention module, from it and the keywords that it passes to transformers' attention."""
@@ -92,14 +107,8 @@ def _window_in_config(layer: Any) -> int | None:
     return getattr(config, "sliding_window", None) if is_sliding else None
 
 
-def family_of(path: str, context: RunContext) -> Family:
-    """Return the last family that names the model's type, or else the generic one."""
-    import transformers
+def as_rows(features: Any) -> Tensor:
+    """Flatten a tower's output, which is one tensor or one for each image, to [tokens, width]."""
+    import torch
 
-    generic, others = Family(None, context), [own for own in context.built("family") if own.model_types]
-    if not others:
-        return generic
-    with loading_model(path):
-        model_type = transformers.PreTrainedConfig.get_config_dict(path)[0].get("model_type")
-    chosen: Family = next((own for own in reversed(others) if model_type in own.model_types), generic)
-    return chosen
+    return torch.cat([own.flatten(0, -2) for own in ([features] if isinstance(features, torch.Tensor) else features)])

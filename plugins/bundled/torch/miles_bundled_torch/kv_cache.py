@@ -21,6 +21,8 @@ class Past:
     pages: list[int]
     state: int
     length: int = 0
+    shift: int = 0
+    """The next token's rotary position exceeds its index by this. An image can make it negative."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class PagePool:
         """Give a past that was made on `start` the rest of it: its last page, if that is not full, and its state."""
         self.wipe_new_pages()
         (last, used), past.length = divmod(start.length, self.page_size), start.length
+        past.shift = start.shift
         for group in self._groups if used else ():
             group[:, past.pages[last], :used] = group[:, start.pages[last], :used]
         for own in self.states.values():

@@ -10,6 +10,7 @@ from typing import Any
 
 import peft
 import torch
+from miles_bundled_vision import vision_settings
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -38,9 +39,11 @@ def add_adapter(module: Any, backbone: Any, config: Config, start: str | None) -
     if lora.layer_replication:
         raise InputError(f"The adapter {start} adds layers to its base model (layer_replication), so it is not merged.")
     if names or not start:
-        lora.target_modules = _all_linear(backbone) if names in ([], ["all-linear"]) else set(names)
-        if module.config.get_text_config() is not module.config:
-            # Text never reaches a vision tower, whose layers may have the same names.
+        with_tower = vision_settings(config).train_tower
+        is_all = names in ([], ["all-linear"])
+        lora.target_modules = _all_linear(module.base_model if with_tower else backbone) if is_all else set(names)
+        if module.config.get_text_config() is not module.config and not with_tower:
+            # The vision tower's layers may have the same names.
             inside = next(name for name, part in module.named_modules() if part is backbone)
             lora.exclude_modules = rf"(?!{re.escape(inside)}\.|lm_head$).*"
     # Seeded, since all ranks must start from the same adapter.

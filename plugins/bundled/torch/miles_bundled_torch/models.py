@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
+from miles_bundled_vision import placeholder_ids
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from miles_bundled_torch import products
 from miles_bundled_torch.embeddings import with_attached
-from miles_bundled_torch.family import family_of
+from miles_bundled_torch.family_choice import family_of
 from miles_bundled_torch.heads import Head
 from miles_bundled_torch.norms import fuse_norms
 from miles_bundled_torch.original import OriginalTensors
@@ -25,7 +26,9 @@ from miles_bundled_torch.placement import (
     trim_heap,
 )
 from miles_bundled_torch.routers import Routers
-from miles_core import Numerics, Placeholder, RunContext
+from miles_bundled_torch.sight import Sight, is_image
+from miles_bundled_torch.tower import Tower
+from miles_core import InputError, Numerics, Placeholder, RunContext
 
 T = TypeVar("T")
 Prepare = Callable[[Any, Any], None]
@@ -68,6 +71,9 @@ class CausalModel:
         elif self.device.type == "cpu":
             products.adapt_for_the_cpu(self.module, self.dtype)
         self.routers = Routers(self.family.routers(self.backbone), self.architecture)
+        self.tower = Tower(self.module, self.family, path, context, self.device, self.dtype)
+        self.sight = Sight(self.module, self.family, self.tower, path, context)
+        self._ruled_out = self.tensor(placeholder_ids(self.module.config))
         self.packing: Packing | None = None
         self.head: Head | None = None
         """It is None if the logits cannot be made apart from the layers."""
@@ -118,7 +124,14 @@ class CausalModel:
         if min(keys) >= 0:
             return self.tensor(keys)
         token_ids = self.tensor([key.token_id if isinstance(key, Placeholder) else key for key in keys])
-        return with_attached(self.module.get_input_embeddings()(token_ids), keys, self._blobs)
+        embedded = with_attached(self.module.get_input_embeddings()(token_ids), keys, self._blobs)
+        return self.sight.with_features(embedded, keys)
+
+    def run_spans(self, spans: Sequence[tuple[Sequence[int], int, int]], indices: Tensor, mixing: Mixing) -> Tensor:
+        """Do as `hidden_states` does, for the spans (keys, start, stop), whose tokens have those indices."""
+        inputs = self.inputs([key for keys, start, stop in spans for key in keys[start:stop]])
+        positions = self.sight.positions(spans) if self.family.sees_images else None
+        return self.hidden_states(inputs, indices if positions is None else positions.to(self.device), mixing)
 
     def hidden_states(self, inputs: Tensor, positions: Tensor, mixing: Mixing) -> Tensor:
         """Return [tokens, hidden] of packed tokens, where `mixing` decides what each one sees."""
@@ -126,13 +139,18 @@ class CausalModel:
         return self.packing.hidden_states(inputs, positions, mixing)
 
     def logits(self, states: Tensor) -> Tensor:
-        return states.float() if self.head is None else self.head(states)
+        return self.without_placeholders(states.float() if self.head is None else self.head(states))
+
+    def without_placeholders(self, logits: Tensor) -> Tensor:
+        return logits.index_fill(-1, self._ruled_out, -torch.inf) if len(self._ruled_out) else logits
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return self.numerics.log_softmax(logits) if self.numerics else logits.log_softmax(-1)
 
     def padded(self, sequences: Sequence[Sequence[int]], side: str) -> dict[str, Tensor]:
         """Return the keyword under which the model's own forward takes these prefix keys as one batch."""
+        if any(is_image(key) for keys in sequences if min(keys) < 0 for key in keys):
+            raise InputError(f"Images need the fast path, which the model {self.path} does not take.")
         rows = self.inputs([key for keys in sequences for key in keys]).split(list(map(len, sequences)))
         batch = pad_sequence(list(rows), batch_first=True, padding_side=side)
         return {"inputs_embeds" if batch.is_floating_point() else "input_ids": batch}

@@ -42,8 +42,7 @@ class _Cohort:
             earlier = self._routes if self._caches else []
             self._routes = [*earlier, model.routers.routes().unflatten(0, (len(new), count))]
         self._caches = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
+        return model.without_placeholders(output.logits[:, -1].float())
 
     def routes(self, row: int) -> Tensor:
         return torch.cat([own[row] for own in self._routes])[-len(self._histories[row]) :]

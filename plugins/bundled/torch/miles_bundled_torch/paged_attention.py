@@ -25,6 +25,7 @@ class Rows(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
+    shifts: Tensor
     states: Tensor
     table: Tensor
     """It is [sequence, page], padded with the scratch page."""
@@ -33,10 +34,10 @@ class Rows(NamedTuple):
     def of(cls, pasts: Sequence[Past], tokens: Sequence[int], count: int, width: int) -> "Rows":
         """Make them on the host, padded to that many sequences and pages."""
         padding = [0] * (count - len(pasts))
-        columns = tokens, [past.length for past in pasts], [past.state for past in pasts]
+        columns = tokens, *([getattr(past, name) for past in pasts] for name in ("length", "shift", "state"))
         table = [past.pages + [SCRATCH] * (width - len(past.pages)) for past in pasts]
-        token_ids, positions, states = torch.tensor([[*column, *padding] for column in columns])
-        return cls(token_ids, positions, states, torch.tensor(table + [[SCRATCH] * width] * len(padding)))
+        token_ids, positions, shifts, states = torch.tensor([[*column, *padding] for column in columns])
+        return cls(token_ids, positions, shifts, states, torch.tensor(table + [[SCRATCH] * width] * len(padding)))
 
 
 class Reader:

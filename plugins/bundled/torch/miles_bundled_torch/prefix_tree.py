@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from miles_bundled_torch.attention import is_fusable
+from miles_bundled_torch.attention import attend_both_ways, is_fusable
 from miles_bundled_torch.branches import Branches
 from miles_bundled_torch.family import Attention
 from miles_bundled_torch.models import CausalModel
@@ -64,11 +64,22 @@ class PrefixTree(Mixing):
         self._model, self._longest = model, max(map(len, sequences))
         self._prompt_lengths = prompt_lengths or list(map(len, sequences))
         self._in_blocks: dict[int | None, BlockAttention] = {}
+        self._images: list[tuple[Tensor, Tensor]] = []
+        """For each run of nodes that attends both ways, it holds those, and all that they see."""
 
     def hidden_states(self, sequences: Sequence[Sequence[int]], mixing: Mixing | None = None) -> Tensor:
         """Run the model on the nodes, given each sequence's prefix key."""
-        inputs = self._model.inputs([key for index, start, stop in self.spans for key in sequences[index][start:stop]])
-        return self._model.hidden_states(inputs, self.positions, mixing or self)
+        model, spans = self._model, [(sequences[index], start, stop) for index, start, stop in self.spans]
+        # A sequence that ends inside an image sorts first, so the whole image replaces its part.
+        runs = {
+            self.paths[index][block.start]: (self.paths[index], block)
+            for index, _, _ in self.spans
+            for block in model.sight.blocks(sequences[index])
+        }
+        self._images = [
+            (model.tensor(path[b.start : b.stop]), model.tensor(path[: b.stop])) for path, b in runs.values()
+        ]
+        return model.run_spans(spans, self.positions, mixing or self)
 
     @cached_property
     def _plain(self) -> TreeAttention:
@@ -86,6 +97,16 @@ class PrefixTree(Mixing):
         return self.recurrence(layer, hidden)[0]
 
     def attend(self, layer: Any, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = self._attend_causally(attention, query, key, value)
+        if not self._images:
+            return output
+        across = [
+            attend_both_ways(attention, query.index_select(2, own), *(t.index_select(2, seen) for t in (key, value)))
+            for own, seen in self._images
+        ]
+        return output.index_copy(1, torch.cat([own for own, _ in self._images]), torch.cat(across, 2).transpose(1, 2))
+
+    def _attend_causally(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = attention.window if attention.window and attention.window < self._longest else None
         if window is not None or not is_fusable(attention) or not self._model.has_causal_kernel:
             if window not in self._in_blocks:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from miles_bundled_vision import vision_settings
 
+from miles_bundled_torch.tower import tower_parameters
 from miles_core import Config, InputError
 
 
@@ -37,10 +39,9 @@ def as_frozen(adapter: str | None, module: Any, backbone: Any) -> None:
 
 def _make_trainable(config: Config, module: Any, backbone: Any, adapter: str | None) -> None:
     if not config.lora.rank:
-        # Text never reaches a vision tower, which weight decay would only wear away.
-        has_towers = module.config.get_text_config() is not module.config
-        for part in (backbone, module.get_output_embeddings()) if has_towers else (module,):
-            part.requires_grad_(True)
+        module.requires_grad_(True)
+        for parameter in () if vision_settings(config).train_tower else tower_parameters(module, backbone):
+            parameter.requires_grad_(False)
         return
     # Only now, as peft takes seconds to import.
     from miles_bundled_torch import lora

@@ -1,5 +1,8 @@
 """The providers of the engine and the trainers. Only their factories import torch."""
 
+from miles_bundled_vision import IMAGE
+
+from miles_bundled_torch.family_choice import check_attachments
 from miles_bundled_torch.settings import ROUTES, EngineSettings, TorchSettings
 from miles_core import Command, Engine, KeptSets, Provider, RunContext, Trainer
 
@@ -55,7 +58,7 @@ _FEATURES = (
     "optimizers",
     "kept_sets",
 )
-_ATTACHMENTS = ("embedding",)
+_ATTACHMENTS = ("embedding", IMAGE)
 ENGINE = Provider(
     "torch",
     _engine,
@@ -65,6 +68,7 @@ ENGINE = Provider(
     default=True,
     lacks=_lacks,
     attachments=_ATTACHMENTS,
+    check_attachments=check_attachments,
     records=(ROUTES, KeptSets.RECORD),
     help="Continuous batching on transformers' model code.",
 )
@@ -77,6 +81,7 @@ TRAINER = Provider(
     lacks=_lacks,
     features=_FEATURES,
     attachments=_ATTACHMENTS,
+    check_attachments=check_attachments,
     help="One device, with shared prefixes computed once.",
 )
 SHARDED_TRAINER = Provider(
@@ -87,5 +92,6 @@ SHARDED_TRAINER = Provider(
     lacks=_lacks,
     features=_FEATURES,
     attachments=_ATTACHMENTS,
+    check_attachments=check_attachments,
     help="The same, with weights, gradients and optimizer state sharded over the ranks by FSDP2.",
 )

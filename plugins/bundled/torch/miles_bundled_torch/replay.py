@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from loguru import logger
 
-from miles_bundled_torch.family import family_of
+from miles_bundled_torch.family_choice import family_of
 from miles_bundled_torch.settings import ROUTES
 from miles_core import (
     InputError,

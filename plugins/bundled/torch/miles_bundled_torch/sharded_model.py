@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,7 +49,8 @@ class ShardedModel(CausalModel):
         module = self.module
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device)
-        layers = [m for m in module.modules() if _is_a_layer(m, module)]
+        # A vision tower stays in the root, which every rank gathers, whether or not it has an image.
+        layers = [m for m in self.backbone.modules() if _is_a_layer(m, module)]
         inner = {part for layer in layers for part in layer.modules() if part is not layer}
         self._root: Any = _Root(module)
         mesh = init_device_mesh(self.device.type, (torch.distributed.get_world_size(),))
@@ -72,10 +74,16 @@ class ShardedModel(CausalModel):
         self._root.to(device)
 
     def with_full_weights(self, work: Callable[[], T]) -> T:
-        result: T = self._root(work)
+        result: T = self._root(partial(self._reaching_the_tower, work))
         if not torch.is_grad_enabled():
             self._root.reshard()
         return result
+
+    def _reaching_the_tower(self, work: Callable[[], Any]) -> Any:
+        """Give a trained tower a gradient on a rank with no image too, since all ranks must reduce the same weights."""
+        result = work()
+        trained = [own for own in self.tower.parameters() if own.requires_grad] if torch.is_grad_enabled() else []
+        return result + 0 * sum(own.flatten()[0].float() for own in trained) if trained else result
 
 
 def _is_a_layer(part: nn.Module, module: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from loguru import logger
+from miles_bundled_vision import vision_settings
 from torch import Tensor
 
 from miles_bundled_torch import colocation, preparing
@@ -44,7 +45,7 @@ from miles_core import (
 )
 
 T = TypeVar("T")
-_HOST, _SCALES = torch.device("cpu"), "adapter-scales.json"
+_HOST, _SCALES, _WITH_TOWER = torch.device("cpu"), "adapter-scales.json", "with-vision-tower"
 
 
 class TorchTrainer(
@@ -99,6 +100,8 @@ class TorchTrainer(
         numerics = self._numerics if name == "ref_logprobs" else None
         model = self._load(path, numerics, partial(preparing.as_frozen, adapter), all_trained=False)
         choose_path(model, "trainer", self._config.rollout.max_context_len)
+        if adapter is None and numerics is self._numerics:
+            model.tower.share_features()
         self._scorers[name] = TokenScorer(model, self._config)
         if cpu_offload:
             self._on_host.add(model)
@@ -110,6 +113,8 @@ class TorchTrainer(
         model = self._load(path, numerics, partial(role, self._config), all_trained=not self._config.lora.rank)
         optimizer = self._optimizer_of(model)
         choose_path(model, "trainer", self._config.rollout.max_context_len)
+        if numerics is self._numerics:
+            model.tower.share_features()
         recompute_layers(model, self._config, optimizer.lacking_gradient_bytes)
         return model, optimizer
 
@@ -241,6 +246,8 @@ class TorchTrainer(
 
     def save(self, folder: Path) -> None:
         self._optimizer.save(folder)
+        if vision_settings(self._config).train_tower:
+            (folder / _WITH_TOWER).touch()
         if self._config.lora.rank:
             (folder / _SCALES).write_text(json.dumps(adapter_scales(self._model.module)))
         if self._critic_optimizer is not None:
@@ -248,6 +255,10 @@ class TorchTrainer(
             self._critic_optimizer.save(folder / "critic")
 
     def load(self, folder: Path, *, weights_only: bool) -> None:
+        if (has_tower := (folder / _WITH_TOWER).exists()) != vision_settings(self._config).train_tower:
+            raise InputError(
+                f"The checkpoint {folder} was trained with{'' if has_tower else 'out'} --vision-train-tower."
+            )
         self._optimizer.load(folder, weights_only)
         if self._config.lora.rank:
             own, stored = adapter_scales(self._model.module), json.loads((folder / _SCALES).read_text())

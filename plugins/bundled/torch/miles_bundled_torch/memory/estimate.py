@@ -142,7 +142,8 @@ class Estimate:
         # The head's gradient, as it adds up over the chunks and waits for that of an embedding that is tied to it.
         head = 0 if load.lora_rank else shape.vocabulary * shape.hidden * size
         logits = logit_bytes(shape.vocabulary, rows, load.with_entropy) + 2 * head + 3 * shape.hidden * size * tokens
-        gathered = load.is_sharded * (2 * shape.vocabulary * shape.hidden + 4 * shape.largest_layer) * size
+        root = 2 * shape.vocabulary * shape.hidden + shape.tower
+        gathered = load.is_sharded * (root + 4 * shape.largest_layer) * size
         backward = (2 * shape.widest + shape.hidden) * size * tokens + head
         if not load.recomputes:
             return gathered + sum(shape.activations) * size * tokens + max(logits, backward)

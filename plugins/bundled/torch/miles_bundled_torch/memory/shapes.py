@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import transformers
+from miles_bundled_vision import vision_settings
 
-from miles_bundled_torch.family import family_of
+from miles_bundled_torch.family_choice import family_of
 from miles_bundled_torch.loading import without_weights
+from miles_bundled_torch.tower import tower_parameters
 from miles_bundled_torch.weight_kinds import weight_kinds
 from miles_core import RunContext, WeightKind, position_limit
 
@@ -27,6 +29,7 @@ class Shape:
     adapted_widths: int
     """An adapter has this many parameters for each of its rank."""
     largest_layer: int
+    tower: int
     hidden: int
     vocabulary: int
     context: int | None
@@ -48,7 +51,7 @@ class Shape:
 def shape_of(path: str, context: RunContext) -> Shape:
     model, family = without_weights(path, context.config.model.trust_remote_code), family_of(path, context)
     backbone, architecture = family.backbone(model), model.config.get_text_config()
-    hidden, head = model.get_input_embeddings().weight.shape[1], model.get_output_embeddings()
+    hidden = model.get_input_embeddings().weight.shape[1]
     layers, recurrent = layers_of(backbone) or [backbone], family.recurrent_layers(backbone)
     query, key, value = _attention_widths(architecture, hidden)
     activations, widest, attending = [], query, 0
@@ -61,19 +64,22 @@ def shape_of(path: str, context: RunContext) -> Shape:
         kept = 4 * hidden + attends * (6 * query + key) + 4 * inner + 3 * routed * hidden
         activations.append(kept + sum(_kept_by(part, hidden) for part in mixers if part in recurrent))
         widest, attending = max(widest, inner, routed * hidden), attending + attends
-    text = {id(own): own for part in (backbone, head) if part is not None for own in part.parameters()}
+    tower, trains_tower = tower_parameters(model, backbone), vision_settings(context.config).train_tower
+    trained = set(model.parameters()) - set(() if trains_tower else tower)
+    adapted = [*layers, *(own for own in model.base_model.children() if trains_tower and own is not backbone)]
     kinds, sizes = weight_kinds(model), dict[WeightKind, tuple[int, ...]]()
     for name, weight in model.named_parameters():
-        if id(weight) in text:
+        if weight in trained:
             sizes[kinds[name]] = (*sizes.get(kinds[name], ()), weight.numel())
     has_sinks = any(name.endswith(".sinks") for name, _ in backbone.named_parameters())
     has_soft_cap = getattr(architecture, "attn_logit_softcapping", None)
     return Shape(
         parameters=sum(own.numel() for own in model.parameters()),
-        trained=sum(own.numel() for own in text.values()),
+        trained=sum(own.numel() for own in trained),
         sizes=sizes,
-        adapted_widths=sum(_adapted_widths(layers, context.config.lora.target_modules)),
+        adapted_widths=sum(_adapted_widths(adapted, context.config.lora.target_modules)),
         largest_layer=max(sum(own.numel() for own in layer.parameters()) for layer in layers),
+        tower=sum(own.numel() for own in tower),
         hidden=hidden,
         vocabulary=architecture.vocab_size,
         context=position_limit(architecture),
