@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Extra arguments for pytest or a benchmark, such as ARGS="-k resume".
 ARGS ?=
 DIST ?= dist
-BENCHMARKS ?= cpu_135m model_families ragged bitwise agent_tail agent_prefixes overhead scaling million_rows distillation
+BENCHMARKS ?= cpu_135m smolvlm model_families ragged bitwise agent_tail agent_prefixes overhead scaling million_rows distillation
 PLUGINS ?= $(dir $(wildcard plugins/*/pyproject.toml))
 # The tests of the sglang plugin run against this release, in an environment of its own.
 SGLANG ?= 0.5.21

@@ -32,14 +32,27 @@ class StepLog(TrainerCallback):
 
 
 def train_with_trl(
-    model: str, reward: Any, dataset: Any, folder: Path, steps: int, shape: tuple[int, int, int], lr: float
+    model: Any,
+    reward: Any,
+    dataset: Any,
+    folder: Path,
+    steps: int,
+    shape: tuple[int, int, int],
+    lr: float,
+    processor: Any = None,
 ) -> None:
-    """Write `metrics.jsonl` in the folder. `shape` is a step's prompts, the samples of each, and their new tokens."""
-    (prompts, samples, tokens), tokenizer = shape, AutoTokenizer.from_pretrained(model, padding_side="left")
+    """Write `metrics.jsonl` in the folder. `shape` is a step's prompts, the samples of each, and their new tokens.
+
+    The model is a path, or is loaded already and comes with its processor.
+    """
+    (prompts, samples, tokens), tokenizer = (
+        shape,
+        processor or AutoTokenizer.from_pretrained(model, padding_side="left"),
+    )
     config = GRPOConfig(
         output_dir=str(folder),
         max_steps=steps,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs=None if processor else {"dtype": "float32"},
         use_cpu=True,
         bf16=False,
         activation_checkpointing=False,

@@ -69,7 +69,7 @@ class ImageFormat:
         if not isinstance(content, list):
             return message
         changes = {IMAGE: lambda _: {"type": IMAGE}, "text": lambda part: part | as_text(part["text"])}
-        return message | {"content": [changes.get(part.get("type"), dict)(part) for part in content]}  # type: ignore[operator]
+        return message | {"content": [changes.get(part.get("type"), dict)(part) for part in content]}
 
     def tokenize(self, text: str, is_start: bool) -> Tokenized:
         """The text is encoded with each image written out, as the processor does, since its ends can join a token."""

@@ -78,8 +78,9 @@ class Processor:
             raise InputError(f"The processor cannot work with --processor-kwargs: {error!s:.300}") from None
 
     def _call(self, picture: Image) -> Mapping[str, Any]:
-        # A processor's own defaults, such as Gemma's for pan and scan, would otherwise win over the settings.
-        overriding = {name: own for name, own in self._settings.items() if "pan_and_scan" in name}
+        # Gemma's processor has defaults of its own for these, which would win over the image processor's.
+        settings = vars(self._own.image_processor).items()
+        overriding = {name: own for name, own in settings if "pan_and_scan" in name and own is not None}
         inputs: Mapping[str, Any] = self._own(
             text=[self.template_token], images=[[picture]], add_special_tokens=False, return_tensors="pt", **overriding
         )
