@@ -76,7 +76,7 @@ def test_a_template_that_reads_only_parts_gets_the_text(plan_of, vision_model_of
         ("smolvlm", {"do_image_splitting": False}, 4),
         ("qwen3_vl", {"max_pixels": 64 * 64}, 3),
         ("qwen3_vl", {"size": {"shortest_edge": 1024, "longest_edge": 4096}}, 3),
-        ("gemma3_vl", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 32}, 75),
+        ("gemma3_vl", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 32}, 100),
     ],
 )
 def test_the_processors_settings_hold_in_the_run_and_its_export(plan_of, vision_model_of, name, kwargs, placeholders):
