@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from loguru import logger
 
 from miles_core.cli.doctor import examine
+from miles_core.cli.editors import SHELLS, completion_script, schema
 from miles_core.cli.listing import list_plugins
 from miles_core.cli.new_plugin import new_plugin
 from miles_core.cli.tasks import CORE_TASKS, OPTIONS, Task, perform
@@ -25,6 +26,8 @@ _REPORTS = {
     "plugins": "List the installed plugins and what they provide.",
     "doctor": "Report devices, package versions and what each backend lacks here.",
     "new-plugin": "Write a plugin package that works and has tests.",
+    "completion": "Print a script that completes commands and flags in a shell.",
+    "schema": "Print the JSON Schema of a config file, for an editor.",
 }
 _EXIT_SECONDS = 5
 
@@ -93,6 +96,8 @@ def _dispatch(words: list[str]) -> int:
     plugins = PluginSet(Given(plugin) for plugin in line.plugins)
     if name in plugins.commands:
         return perform(Task.of(plugins.commands[name]), line)
+    if name in ("completion", "schema"):
+        return _report(name, line)
     commands = {own: task.help for own, task in CORE_TASKS.items()} | _REPORTS
     commands |= {command.name: command.help for command in plugins.commands.values()}
     if name is not None:
@@ -105,12 +110,21 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _report(name: str, line: CommandLine) -> int:
+    shells = f" {{{','.join(SHELLS)}}}" if name == "completion" else ""
+    usage = f"miles {name}{shells} [--plugin NAME]..."
+    shell = line.arguments.pop(0) if shells and line.arguments else None
     if extra := line.arguments + line.setting_names:
-        raise InputError(f"`miles {name}` takes only --plugin, not {extra[0]}.")
+        raise InputError(f"`miles {name}` takes only {'a shell and ' * bool(shells)}--plugin, not {extra[0]}.")
     if line.help:
-        print(f"usage: miles {name} [--plugin NAME]...\n\n{_REPORTS[name]}")
+        print(f"usage: {usage}\n\n{_REPORTS[name]}")
     elif name == "plugins":
         list_plugins(line.plugins)
-    elif not examine(line.plugins):
-        return 1
+    elif name == "schema":
+        print(schema(line.plugins))
+    elif name == "doctor":
+        return 0 if examine(line.plugins) else 1
+    elif shell in SHELLS:
+        print(completion_script(shell, line.plugins, _REPORTS))
+    else:
+        raise InputError(f"Name the shell: {usage}")
     return 0

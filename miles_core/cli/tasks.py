@@ -20,6 +20,7 @@ from miles_core.driver.context import Context
 from miles_core.plugins.discovery import PluginSet, sections_named
 from miles_core.plugins.plan import Plan
 from miles_core.plugins.resuming import refuse_lost_objects, settle_plugins
+from miles_core.plugins.selection import ALWAYS_FILLED
 from miles_core.runtime.event_loop import run_on_own_loop
 from miles_core.specs.providers import Command
 from miles_core.training.loss import StepLoss
@@ -27,8 +28,15 @@ from miles_core.types.errors import InputError, blame
 
 OPTIONS = "[--plugin NAME]... [--flag VALUE]... [section.key=VALUE]..."
 _COMMON_FLAGS = """
+Every command
   --plugin NAME  Load an installed plugin, a module or a .py file. Its settings then appear here.
   --dry-run      Print the resolved config and exit."""
+
+_TO_TRAIN = (
+    *("--hf-checkpoint", "--prompt-data", "--apply-chat-template", "--rm-type", "--custom-rm-path", "--tools"),
+    *("--num-rollout", "--rollout-batch-size", "--n-samples-per-prompt", "--rollout-max-response-len"),
+    *("--lr", "--lora-rank", "--eval-prompt-data", "--save", "--load"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +51,15 @@ class Task:
     arguments: tuple[str, ...] = ()
     also_read: tuple[str, ...] = ()
     is_whole: bool = True
+    main_flags: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, command: Command) -> "Task":
-        task = partial(cls, command.name, command.help)
+        task = partial(cls, command.name, command.help, main_flags=command.main_flags)
         read = tuple(sections_named(command.reads))
         if command.samples:
             serve = lambda plan, arguments: stored_runs.run_on_policy(plan, command, arguments)  # noqa: E731
-            return task(serve, stored_runs.SERVING_SLOTS, "run", command.arguments or ("RUN",), ("rollout", *read))
+            return task(serve, stored_runs.SERVING_SLOTS, "run", command.arguments or ("RUN",), (*read, "rollout"))
         if command.plans:
             return task(partial(_run_command, command), api.TRAIN_SLOTS, "config", (), read, is_whole=False)
         return task(partial(_run_command, command), ("reward",) * command.scores, "arguments", command.arguments, read)
@@ -85,13 +94,14 @@ def _run_command(command: Command, plan: Plan, arguments: list[str]) -> None:
 CORE_TASKS = {
     task.name: task
     for task in (
-        Task("train", "Train a model.", _train, api.TRAIN_SLOTS, "config"),
+        Task("train", "Train a model.", _train, api.TRAIN_SLOTS, "config", main_flags=_TO_TRAIN),
         Task(
             "eval",
             "Evaluate a model, or a checkpoint of the run in --load, and print the metrics as JSON.",
             _evaluate,
             stored_runs.EVAL_SLOTS,
             "config",
+            main_flags=("--load", "--step", "--best", "--hf-checkpoint", "--eval-prompt-data", "--rm-type", "--output"),
         ),
         Task(
             "export",
@@ -101,6 +111,7 @@ CORE_TASKS = {
             "run",
             ("RUN",),
             ("export",),
+            main_flags=("--output", "--step", "--best"),
         ),
     )
 }
@@ -109,8 +120,8 @@ CORE_TASKS = {
 def perform(task: Task, line: CommandLine) -> int:
     request, plugins = _translated(task, line)
     if line.help:
-        print(f"usage: miles {task.name} {task.usage} {OPTIONS}\n\n{task.help}\n{_COMMON_FLAGS}")
-        print(help_text(plugins.catalog, _sections_of(task, plugins)))
+        print(f"usage: miles {task.name} {task.usage} {OPTIONS}\n\n{task.help}")
+        print(help_text(plugins.catalog, sections_of(task, plugins), task.main_flags), _COMMON_FLAGS, sep="\n")
         return 0
     if task.name == "export":
         line.options = [("--export-dtype" if flag == "--dtype" else flag, words) for flag, words in line.options]
@@ -186,7 +197,11 @@ def _base_request(task: Task, line: CommandLine) -> Request:
     return request
 
 
-def _sections_of(task: Task, plugins: PluginSet) -> set[str]:
-    sections = {section for section, (_, slot) in CORE_SECTIONS.items() if slot is None or slot in task.slots}
-    filled = {*task.slots, *(slot for own in plugins.candidates if own.slot in task.slots for slot in own.plugin.slots)}
-    return {*sections, *task.also_read, *(s for own in plugins.candidates if own.slot in filled for s in own.sections)}
+def sections_of(task: Task, plugins: PluginSet) -> list[str]:
+    """List those that the command may read: its own, those of the plugins that were asked for, and the rest."""
+    core = {section for section, (_, slot) in CORE_SECTIONS.items() if slot is None or slot in task.slots}
+    slots = {*task.slots, *ALWAYS_FILLED}
+    filled = {*slots, *(slot for own in plugins.candidates if own.slot in slots for slot in own.plugin.slots)}
+    read = {*core, *(section for own in plugins.candidates if own.slot in filled for section in own.sections)}
+    others = sorted(filter(read.__contains__, known := plugins.catalog.sections), key=lambda own: not known[own].plugin)
+    return list(dict.fromkeys([*task.also_read, *others]))

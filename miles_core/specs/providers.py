@@ -45,12 +45,12 @@ class Provider:
     """An engine lists what it can record, and any other provider what it needs. A mismatch is refused."""
     attachments: tuple[str, ...] = ()
     """An engine or a trainer lists the kinds of attachment that it reads. It is never given another."""
-    check_attachments: Callable[[str, RunContext], None] | None = None
-    """It raises `InputError` if this run's model or settings cannot take one of those kinds. No weights are loaded."""
     records_unasked: Callable[[RunContext], Collection[str]] | None = None
     """An engine returns those of its records that are sure to work in this run. Unset: all of them."""
     gives_way: bool = False
     """It is withdrawn, with its settings, if a later plugin takes its name, its section or one of its flags."""
+    check_attachments: Callable[[str, RunContext], None] | None = None
+    """It raises `InputError` if this run cannot take one of the kinds in `attachments`. No weights are loaded yet."""
 
     def __post_init__(self) -> None:
         for name in ("features", "records", "attachments"):
@@ -89,6 +89,8 @@ class Command:
     """Its one argument is a run folder or a model. `run` gets a `Policy` that serves it, as a third parameter."""
     gives_way: bool = False
     """It is withdrawn, with the first of its `reads`, as a provider that gives way is."""
+    main_flags: tuple[str, ...] = ()
+    """`--help` lists these first, and then the flags of `reads`."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,19 @@ async def _estimate(arguments: list[str], context: RunContext) -> None:
     show(context)
 
 
-ESTIMATE = Command("estimate", _estimate, plans=True, help="Calculate the memory of a run, and say whether it fits.")
+ESTIMATE = Command(
+    "estimate",
+    _estimate,
+    plans=True,
+    main_flags=(
+        "--hf-checkpoint",
+        "--device-memory-gib",
+        "--rollout-max-response-len",
+        "--lora-rank",
+        "--train-backend",
+    ),
+    help="Calculate the memory of a run, and say whether it fits.",
+)
 _FEATURES = (
     "teacher",
     "role_adapters",
