@@ -6,7 +6,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,13 +20,13 @@ class ImageError(ValueError):
 
 
 @contextmanager
-def opened(content: bytes, max_pixels: int | None = None) -> Iterator[Image]:
+def opened(content: bytes | BinaryIO, max_pixels: int | None = None) -> Iterator[Image]:
     """Read only the header. What Pillow raises inside becomes an `ImageError`."""
     from PIL import Image, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            picture = Image.open(io.BytesIO(content), formats=_FORMATS)
+            picture = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS)
         if max_pixels is not None and picture.width * picture.height > max_pixels:
             raise ImageError(f"has {picture.width} x {picture.height} pixels, above --image-pixel-limit {max_pixels}")
         if picture.mode in ("I", "F"):
