@@ -2,12 +2,17 @@
 
 from itertools import islice
 
-from miles_core import Group, InputError, Rollouts, RunContext, Segment, TokenLoss, TrainingSequence
+from miles_core import Attachment, Group, InputError, Rollouts, RunContext, Segment, TokenLoss, TrainingSequence
 
 
 def sft_loss(sequence: TrainingSequence) -> TokenLoss:
     """Fine-tune on the assistant's turns of --prompt-data, by their negative log-prob."""
     return TokenLoss(-sequence.logprobs, {"nll": -sequence.logprobs})
+
+
+def _text_ids(segment: Segment) -> list[int]:
+    attached = {place for own in segment.attachments for place in range(own.start, own.stop)}
+    return [own for place, own in enumerate(segment.response_ids, len(segment.prompt_ids)) if place not in attached]
 
 
 class DemonstrationSchedule:
@@ -26,6 +31,8 @@ class DemonstrationSchedule:
                 Segment(prompt_ids, response_ids, [0.0] * len(mask), mask, [-1] * len(mask))
                 for prompt_ids, response_ids, mask in episode.metadata.pop("segments")
             ]
-            episode.response = self._model.decode(episode.response_ids)
+            for segment, attachments in zip(episode.segments, episode.metadata.pop("attachments", ()), strict=False):
+                segment.attachments = [Attachment(**own) for own in attachments]
+            episode.response = self._model.decode([token for own in episode.segments for token in _text_ids(own)])
             episode.status, episode.reward = "completed", 0.0
         return [group for group in groups if await rollouts.accept(group)]

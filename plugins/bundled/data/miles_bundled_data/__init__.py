@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from miles_bundled_vision import VisionSettings
+
 from miles_bundled_data import commands
 from miles_bundled_data.curriculum import Curriculum, CurriculumSettings
 from miles_bundled_data.demonstrations import to_demonstration
@@ -65,14 +67,14 @@ def miles_commands() -> list[Command]:
             "data",
             commands.show_data,
             arguments=("FILE",),
-            reads=(DataSettings,),
+            reads=(DataSettings, VisionSettings),
             help="Print the prompt and label of each row, as training reads them.",
         ),
         Command(
             "score",
             commands.score_file,
             arguments=("FILE",),
-            reads=(DataSettings,),
+            reads=(DataSettings, VisionSettings),
             scores=True,
             help="Grade rows that have a response and a label.",
         ),

@@ -1,22 +1,28 @@
 """Which column holds what, and the checks on a row that need no tokenizer."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from loguru import logger
+from miles_bundled_vision import is_image_file
 
 from miles_bundled_data.conventions import whole_prompt, with_schemas_decoded, with_usual_roles
 from miles_bundled_data.formats.decimals import with_decimal_point
 from miles_bundled_data.formats.row import Notation, Row, folded
+from miles_bundled_data.image_places import PLACEHOLDER, has_parts, in_order
 from miles_bundled_data.nested import (
+    IMAGE_SUFFIXES,
     Chat,
     chat_or_same,
     checked_prompt,
     from_text,
     holds_something,
     is_missing,
+    names_images,
     names_media,
+    plain_text,
 )
 from miles_bundled_data.settings import INPUT_KEYS, LABEL_KEYS, METADATA_KEYS, SHAREGPT_KEYS, DataSettings
 from miles_core import InputError
@@ -44,6 +50,11 @@ class Example:
     template_variables: dict[str, Any]
     columns: dict[str, Any]
     """It holds the row's fields, with numbers as in the label."""
+    image_cells: dict[str, Any] | None = None
+    """It holds the image columns that have a value. It is None if the row has no image left to load, anywhere."""
+    has_image_column: bool = False
+    files: dict[str, bytes] | None = None
+    """Once its images are loaded, these are their files by digest."""
 
     @property
     def origin(self) -> str:
@@ -62,6 +73,8 @@ class _Layout:
     others: list[str]
     companions: list[str]
     media: list[str]
+    """These columns are named as audio or video."""
+    images: dict[str, KeyPath]
 
 
 def _column(row: Row, name: str) -> str | None:
@@ -124,14 +137,36 @@ class Columns:
         for key, flag in ((settings.tool_key, "--tool-key"), (settings.metadata_key, "--metadata-key")):
             if key and not find(first, key):
                 raise _lacks(first, key, flag)
+        self._unseen_keys = set(settings.image_keys or ())
         layout = self._layout(first)
+        self._has_image_column = bool(layout.images or settings.image_keys)
+        self._warn_of_images(first, layout)
         found = {"prompt": layout.content, "label": layout.label, "metadata": layout.metadata}
         found["tools"] = layout.tools if self.example(first).tools else None
+        found["images"] = (", ".join(layout.images),) if layout.images and settings.image_keys is None else None
         given = (settings.input_key, settings.label_key, settings.metadata_key, settings.tool_key)
         chosen = {what: ".".join(keys) for what, keys in found.items() if keys}
         if not self._label or set(chosen.values()) - set(given):
             listing = ", ".join(f"the {what} in {key!r}" for what, key in chosen.items())
             logger.info("{}: found {}{}.", path, listing or "no prompt", "" if self._label else ", and no label")
+
+    def check_image_keys(self) -> None:
+        """Call it after the last row, since a row without images may lack their column."""
+        for key in self._unseen_keys:
+            raise InputError(f"Neither {self._first} nor any row after it has {key!r} (--multimodal-keys).")
+
+    def _warn_of_images(self, row: Row, layout: _Layout) -> None:
+        for column in layout.others if not layout.images and self._settings.image_keys is None else ():
+            value = row.fields[column]
+            value = value[0] if isinstance(value, list) and value else value
+            value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+            if is_image_file(value) or (isinstance(value, str) and value.lower().endswith(IMAGE_SUFFIXES)):
+                logger.warning(
+                    "{} has an image in {!r}, which the model is not shown. To show it: --multimodal-keys '{}'",
+                    row.origin,
+                    column,
+                    json.dumps({"image": column}),
+                )
 
     def _guess_input(self, row: Row) -> str | None:
         found = {key: column for key in INPUT_KEYS if (column := _column(row, key)) is not None}
@@ -168,7 +203,12 @@ class Columns:
         companions = _COMPANIONS.get(folded(self._input or ""), ())
         # A response that is given needs no model to see them.
         media = [column for column in others if names_media(column) and self._response is None]
-        return _Layout(*paths, others, [column for column in others if folded(column) in companions], media)
+        keys = settings.image_keys
+        keys = list(filter(names_images, others)) if keys is None else keys
+        images = {".".join(path): path for key in keys if (path := _path(row, key))}
+        self._unseen_keys -= {key for key in keys if _path(row, key)}
+        media = [own for own in media if not names_images(own) and own not in {path[0] for path in images.values()}]
+        return _Layout(*paths, others, [column for column in others if folded(column) in companions], media, images)
 
     def _layout_of(self, row: Row) -> _Layout:
         if (layout := self._layouts.get(columns := tuple(row.fields))) is None:
@@ -183,8 +223,8 @@ class Columns:
         for column in layout.media:
             if holds_something(row.fields[column]):
                 raise InputError(
-                    f"{row.origin} has {column!r}, but the model can be shown only text, and would train without it. "
-                    "If it is not for the model, move it into the row's metadata, or rename the column."
+                    f"{row.origin} has {column!r}, but the model can be shown only text and images, and would "
+                    "train without it. If it is not for the model, move it into the row's metadata, or rename it."
                 )
         try:
             if path := layout.content:
@@ -201,7 +241,21 @@ class Columns:
                 _use_decimal_points(example, row.notations, layout)
         except ValueError as error:
             raise InputError(f"{row.origin}: {'.'.join(path or ())!r} {error}.") from None
+        if layout.images or self._has_image_column or row.has_files or has_parts(example.content):
+            self._find_images(example, layout)
         return example
+
+    def _find_images(self, example: Example, layout: _Layout) -> None:
+        row = example.row
+        try:
+            cells = {key: _at(row, path) for key, path in layout.images.items()}
+            filled = [key for key, cell in cells.items() if cell is not _MISSING and holds_something(cell)]
+            filled = in_order(filled) if self._settings.image_keys is None else filled
+        except ValueError as error:
+            raise InputError(f"{row.origin} {error}.") from None
+        example.has_image_column = bool(layout.images) or self._has_image_column
+        if filled or row.has_files or has_parts(example.content) or PLACEHOLDER in plain_text(example.content):
+            example.image_cells = {key: cells[key] for key in filled}
 
     def as_written(self, row: Row) -> Example:
         """Return what the chosen columns hold.

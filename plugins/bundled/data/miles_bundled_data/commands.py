@@ -1,18 +1,22 @@
 """`miles data` and `miles score`."""
 
 import asyncio
+import dataclasses
 import json
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from loguru import logger
+from miles_bundled_vision import IMAGE, MARK, digests_in
 
 from miles_bundled_data.columns import Columns, Example, find
 from miles_bundled_data.conventions import with_usual_roles
 from miles_bundled_data.formats.row import Row
+from miles_bundled_data.image_loading import ImageLoader
+from miles_bundled_data.image_places import has_parts
 from miles_bundled_data.nested import chat_or_same, checked_message
-from miles_bundled_data.prompts import Examples, PromptMaker, all_prompts
+from miles_bundled_data.prompts import Examples, PromptMaker, PromptSet
 from miles_bundled_data.rows import read_rows
 from miles_bundled_data.scores import Scores, require_a_grade
 from miles_bundled_data.settings import RESPONSE_KEYS, DataSettings
@@ -28,20 +32,28 @@ def _print(fields: dict[str, Any], **unless_empty: Any) -> None:
 
 async def show_data(arguments: list[str], context: RunContext) -> None:
     """With a model, the prompts are rendered and tokenised, as in training."""
-    settings, shown = context.config.section(DataSettings), 0
+    settings, shown, images, image_tokens = context.config.section(DataSettings), 0, 0, 0
     if context.config.model.path is not None:
-        for prompt in filter(None, all_prompts(arguments[0], settings, context)):
+        for prompt in filter(None, PromptSet(arguments[0], settings, context)):
             fields = {"row": prompt.row, "prompt": prompt.text, "label": prompt.label, "tokens": len(prompt.token_ids)}
-            _print(fields, metadata=prompt.metadata)
-            shown += 1
+            spans = [own.stop - own.start for own in prompt.attachments if own.kind == IMAGE]
+            _print(fields, images=len(spans), image_tokens=sum(spans), metadata=prompt.metadata)
+            shown, images, image_tokens = shown + 1, images + len(spans), image_tokens + sum(spans)
     elif settings.apply_chat_template or settings.max_prompt_len:
         raise InputError("--apply-chat-template and --rollout-max-prompt-len need a tokenizer. Give --hf-checkpoint.")
     else:
-        for example in Examples(arguments[0], settings, context=context):
+        for example in map(ImageLoader(context).load, Examples(arguments[0], settings, context=context)):
             fields = {"row": shown, "prompt": example.content, "label": example.label}
-            _print(fields, metadata=example.metadata, tools=example.tools)
-            shown += 1
-    logger.info("Rows: {}.", shown)
+            count = _count_images(example)
+            _print(fields, images=count, metadata=example.metadata, tools=example.tools)
+            shown, images = shown + 1, images + count
+    tokens = f", in {image_tokens} tokens" if image_tokens else ""
+    logger.info("Rows: {}.{}", shown, f" Images: {images}{tokens}." if images else "")
+
+
+def _count_images(example: Example) -> int:
+    content = example.content
+    return len(MARK.findall(content) if isinstance(content, str) else digests_in(content)) if example.files else 0
 
 
 async def score_file(arguments: list[str], context: RunContext) -> None:
@@ -55,6 +67,7 @@ async def score_file(arguments: list[str], context: RunContext) -> None:
         _played(index, columns.example(row), _response(row, column), maker, context)
         for index, row in enumerate(chain([first], rows))
     ]
+    columns.check_image_keys()
     for start in range(0, len(groups), _GRADED_AT_ONCE):
         await asyncio.gather(*map(context.rewards.score, batch := groups[start : start + _GRADED_AT_ONCE]))
         for group in batch:
@@ -86,10 +99,24 @@ def _response(row: Row, name: str) -> str:
     return response
 
 
+def _with_images(example: Example, maker: PromptMaker) -> Example:
+    """Most rewards need only the reply, so a file of replies may have come without the files that it names."""
+    try:
+        return maker.images.load(example)
+    except InputError as error:
+        if example.row.has_files or has_parts(example.content):
+            raise
+        logger.warning("{} The row is graded without images.", error)
+        return dataclasses.replace(example, image_cells=None)
+
+
 def _played(index: int, example: Example, response: str, maker: PromptMaker, context: RunContext) -> Group:
     """With a model, the reward sees the template and the tokens too."""
     has_model = context.config.model.path is not None
-    prompt = maker.render(index, example)[0] if has_model and example.content else maker.unrendered(index, example)
+    maker.images.store(example := _with_images(example, maker))
+    # The tokenizer of a text model serves to grade replies about images too.
+    is_rendered = has_model and example.content and (context.model.placeholder_ids or not _count_images(example))
+    prompt = maker.render(index, example)[0] if is_rendered else maker.unrendered(index, example)
     tokens = context.model.encode(response) if has_model else []
     group = Group.start(index, prompt, 1, Sampling(max_tokens=len(tokens)), seed=0)
     (episode,) = group.episodes

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from miles_bundled_data.nested import OTHER_ROLES, Chat, Message, checked_prompt, from_text, is_missing
+from miles_bundled_data.nested import OTHER_ROLES, Chat, Message, checked_message, checked_prompt, from_text, is_missing
 
 
 def with_usual_roles(chat: Chat) -> Chat:
@@ -60,7 +60,7 @@ def whole_prompt(prompt: str | Chat, companions: dict[str, Any], as_chat: bool) 
     texts = {name: _text(value) for name, value in given.items() if name != "history"}
     system = [{"role": "system", "content": texts["system"]}] if "system" in texts else []
     if not isinstance(prompt, str):
-        return prompt if prompt[0]["role"] == "system" else checked_prompt(system + prompt)
+        return prompt if prompt[0]["role"] == "system" else [*map(checked_message, system), *prompt]
     prompt = "\n\n".join([prompt, *(texts[name] for name in ("input", "context") if name in texts)])
     history = _history(given.get("history", []))
     if as_chat or history:

@@ -1,45 +1,57 @@
 """From rows that hold their replies to tokens, with the assistant's turns marked for training."""
 
+import dataclasses
 from typing import Any
 
 from miles_bundled_data.chats import with_calls_fitted
 from miles_bundled_data.columns import Example
 from miles_bundled_data.conventions import with_usual_roles
+from miles_bundled_data.image_places import has_parts
 from miles_bundled_data.nested import Chat, checked_message
 from miles_bundled_data.prompts import template_arguments
 from miles_bundled_data.settings import DataSettings
-from miles_core import InputError, ModelInfo, Prompt, RunContext
+from miles_core import Attachment, InputError, ModelInfo, Prompt, RunContext
 
 # A prompt, a response and its mask, as JSON can hold them.
 Tokens = list[list[int]]
 
 
 def to_demonstration(row: int, example: Example, settings: DataSettings, run: RunContext) -> tuple[Prompt, int]:
-    """Return a prompt with the metadata `segments`, and the length of the longest."""
+    """Return a prompt with the metadata `segments`, and the length of the longest.
+
+    If there are any attachments, the metadata `attachments` has each segment's.
+    """
     segments: list[Tokens] = []
+    attached: list[tuple[Attachment, ...]] = []
     model, turns = run.model, _turns(example, settings, run.model)
-
-    def tokenize(text: str, is_start: bool) -> list[int]:
-        if (tokenized := run.renderer.tokenize(text, is_start=is_start)).attachments:
-            raise InputError(f"{example.origin} has attachments, which fine-tuning does not take.")
-        return tokenized.token_ids
-
+    tokenize = run.renderer.tokenize
     for before, after in turns:
-        context, both = tokenize(before, True), tokenize(after, True)
+        start, whole = tokenize(before, is_start=True), tokenize(after, is_start=True)
+        context, both, attachments = start.token_ids, whole.token_ids, tuple(start.attachments)
+        if len(whole.attachments) != len(attachments):
+            raise InputError(f"{example.origin} has an image or another attachment in a reply, which cannot be learnt.")
         # The model would sample it after the prompt's own tokens.
-        reply = both[len(context) :] if both[: len(context)] == context else tokenize(after[len(before) :], False)
+        is_joined = both[: len(context)] != context
+        reply = tokenize(after[len(before) :], is_start=False).token_ids if is_joined else both[len(context) :]
         reply = _with_one_ending(reply, model)
-        if segments and context[: len(known := segments[-1][0] + segments[-1][1])] == known:
+        known = segments[-1][0] + segments[-1][1] if segments else []
+        if segments and context[: len(known)] == known and attachments[: len(attached[-1])] == attached[-1]:
+            attached[-1] = attachments
             segments[-1][1] += context[len(known) :] + reply
             segments[-1][2] += [0] * (len(context) - len(known)) + [1] * len(reply)
         else:
             # The template has rewritten the history, so this turn was written in a context of its own.
             segments.append([context, reply, [1] * len(reply)])
+            attached.append(attachments)
     if not segments or not segments[0][0]:
         raise InputError(f"{example.origin} has no assistant's turn to train on, after a prompt.")
     if any(max(context + response) >= model.vocab_size for context, response, _ in segments):
         raise InputError(f"{example.origin} has a token that is outside the model's vocabulary.")
-    prompt = Prompt(row, turns[0][0], segments[0][0], example.label, {"segments": segments})
+    metadata: dict[str, Any] = {"segments": segments}
+    if any(attached):
+        metadata["attachments"] = [list(map(dataclasses.asdict, own)) for own in attached]
+    first = tuple(own for own in attached[0] if own.stop <= len(segments[0][0]))
+    prompt = Prompt(row, turns[0][0], segments[0][0], example.label, metadata, attachments=first)
     return prompt, max(len(context) + len(response) for context, response, _ in segments) - 1
 
 
@@ -78,7 +90,9 @@ def _replies(example: Example) -> Chat:
     if not (isinstance(label, list) and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in label)):
         return [{"role": "assistant", "content": _text_of(example)}]
     try:
-        return with_usual_roles([checked_message(message) for message in label])
+        if has_parts(replies := with_usual_roles([checked_message(message) for message in label])):
+            raise ValueError("has an image. Give the whole conversation in one column")
+        return replies
     except ValueError as error:
         raise InputError(f"{example.origin}: the reply (--label-key) {error}.") from None
 

@@ -11,7 +11,7 @@ from statistics import fmean
 from loguru import logger
 
 from miles_bundled_data.names import with_names
-from miles_bundled_data.prompts import Naming, all_prompts
+from miles_bundled_data.prompts import Naming, PromptSet
 from miles_bundled_data.scores import Scores, require_a_grade
 from miles_bundled_data.sets import merged, read_as
 from miles_bundled_data.settings import DataSettings, SetSettings
@@ -111,7 +111,8 @@ class EvalSets:
             assert own.path is not None
             naming = Naming(name, own.reward_key(name))
             reading = read_as(data, data.sets.get(name), own)
-            self._sets[name] = list(all_prompts(own.path, reading, context, _HELD_OUT_SPLITS, naming))
+            self._sets[name] = PromptSet(own.path, reading, context, _HELD_OUT_SPLITS, naming)
+            self._sets[name].read()
         self._seed = derive_seed(context.config.run.seed, context.config.rollout.seed, "eval")
         self._lowest: dict[str, float] = {}
         self._by_rewards = defaultdict[frozenset[str], list[str]](list)
@@ -130,8 +131,7 @@ class EvalSets:
             size, sampling = self._settings[name].n_samples or 1, _sampling(self._settings[name], point.player.sampling)
             # The same seeds at every step, so that a change in the score comes from the weights.
             played[name] = [
-                Group.start(p.row, p, size, sampling, derive_seed(self._seed, name, p.row))
-                for p in filter(None, prompts)
+                Group.start(p.row, p, size, sampling, derive_seed(self._seed, name, p.row)) for p in prompts.to_play()
             ]
             await point.player.play(played[name])
         # A reward that raises on every reply of the starting model is probably broken. Later, the model is.

@@ -9,6 +9,8 @@ import unicodedata
 from contextlib import suppress
 from typing import Any, cast
 
+from miles_bundled_vision import IMAGE
+
 from miles_bundled_data.formats.json_rows import DECODER
 from miles_bundled_data.formats.row import MAX_DEPTH, folded, is_too_deep
 
@@ -25,6 +27,10 @@ _MEDIA = re.compile(
     r"((decoded|input|question|problem|prompt)_)?(image|img|picture|photo|audio|video)s?"
     r"(_?(url|path|file|filename|bytes|base64|[0-9]+)s?)?|multi_?modal_(inputs|data)"
 )
+_NO_IMAGE = re.compile("audio|video|modal")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+_IMAGE_PARTS = (IMAGE, "image_url", "input_image")
+_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64", "bytes", "data", "source", "file_id")
 _CHAT_AS_TEXT = re.compile(
     r"""\s*\[\s*\{\s*["'](?:(?:role|content)["']\s*:|from["']\s*:\s*["']\w+["']\s*,\s*["']value["'])"""
 )
@@ -97,13 +103,19 @@ def names_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(folded(name)))
 
 
+def names_images(name: str) -> bool:
+    return names_media(name) and not _NO_IMAGE.search(folded(name))
+
+
 def holds_something(value: Any) -> bool:
     """A table spells an empty value in several ways."""
     if isinstance(value, list):
         return any(map(holds_something, value))
+    if isinstance(value, dict):
+        return any(map(holds_something, value.values()))
     if isinstance(value, str):
         return value.strip() not in ("", "[]", "{}", "null", "None")
-    return not is_missing(value) and value != {}
+    return not is_missing(value)
 
 
 def _tidied(role: str) -> str:
@@ -130,21 +142,40 @@ def checked_message(message: Any) -> Message:
         raise ValueError(f"holds {message!r:.80}, which is not a message with a role and content")
     for key in message if len(message) > 2 else ():
         if names_media(key) and holds_something(message[key]):
-            raise ValueError(f"holds a message with {key!r}, but the model can be shown only text")
+            if key != "images" or not isinstance(message[key], list) or not isinstance(content, str):
+                raise ValueError(f"holds a message with {key!r}, but the model is shown only its content")
+            # Ollama's form.
+            content = [*({"type": IMAGE, IMAGE: own} for own in message[key]), {"type": "text", "text": content}]
+            message = {name: own for name, own in message.items() if name != key}
     # A template would print `User` as it stands, or pass the message over.
     if role not in _ROLES and (usual := _tidied(role)) in _ROLES:
         message = message | {"role": usual}
     if type(content) is str:
         _encodable(content)
     elif content is not None:
+        if not isinstance(content, list):
+            raise ValueError(f"holds the content {content!r:.80}, which is not text or a list of parts")
+        parts = list(map(_checked_part, content))
         # The template of a text model would print a list of parts as Python does.
-        parts: list[Any] = content if isinstance(content, list) else [None]
-        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in parts):
-            raise ValueError(f"holds the content {content!r:.80}, which is not text. The model can be shown only text")
-        message = message | {"content": _encodable("".join(part["text"] for part in parts))}
+        is_text = all(part["type"] == "text" for part in parts)
+        message = message | {"content": "".join(part["text"] for part in parts) if is_text else parts}
     return cast("Message", message)
+
+
+def _checked_part(part: Any) -> dict[str, Any]:
+    """An image's part gets a `source`, unless it is a place for one of the row's images."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("text", "input_text") and isinstance(part.get("text"), str):
+        return {"type": "text", "text": _encodable(part["text"])}
+    if kind not in _IMAGE_PARTS:
+        raise ValueError(f"holds the part {part!r:.80}, which is not text or an image. The model is shown only those")
+    return {"type": IMAGE} | ({"source": part} if any(part.get(key) for key in _SOURCE_KEYS) else {})
 
 
 def plain_text(prompt: str | Chat) -> str:
     """Return what stands for a prompt where no chat template is at hand."""
-    return prompt if isinstance(prompt, str) else "\n".join([message.get("content") or "" for message in prompt])
+    return prompt if isinstance(prompt, str) else "\n".join([_text_of(message.get("content")) for message in prompt])
+
+
+def _text_of(content: str | list[dict[str, Any]] | None) -> str:
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content or ""

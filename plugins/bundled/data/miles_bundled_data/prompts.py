@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from loguru import logger
+from miles_bundled_vision import ImageError
 
 from miles_bundled_data.chats import with_calls_fitted
 from miles_bundled_data.columns import Columns, Example
+from miles_bundled_data.formats.store import RowStore
+from miles_bundled_data.image_loading import ImageLoader
 from miles_bundled_data.names import label_of
 from miles_bundled_data.nested import Chat, plain_text
 from miles_bundled_data.rows import read_rows
@@ -56,6 +59,7 @@ class Examples:
         self.columns = Columns(first := next(rows), self._settings, label_of(self._path), for_rewards=self._for_rewards)
         yield self.columns.example(first)
         yield from map(self.columns.example, rows)
+        self.columns.check_image_keys()
 
 
 class PromptMaker:
@@ -65,6 +69,7 @@ class PromptMaker:
         self, settings: DataSettings, context: RunContext, convert: Converter | None = None, naming: Naming = UNNAMED
     ) -> None:
         self._settings, self._context, self._convert, self._naming = settings, context, convert, naming
+        self.images, self._has_shown_an_image = ImageLoader(context), False
         self._keeps_original = "trl" in context.config.sections
         # Another episode may add a turn first, and `miles data` also shows what is for fine-tuning.
         self._needs_open_turn = context.config.providers.get("episode") in (("single_turn",), ("tools",))
@@ -74,14 +79,18 @@ class PromptMaker:
         context_length = self._context.model.context_length
         return min(self._settings.max_prompt_len or context_length, context_length - 1)
 
-    def make(self, row: int, example: Example) -> Prompt | None:
-        """Return the prompt, or None if it is too long."""
+    def make(self, row: int, example: Example, to_play: bool = False) -> Prompt | None:
+        """Return the prompt, or None if it is too long. Its images are stored only if it is `to_play`."""
         if len(plain_text(example.content)) > _CHARACTERS_PER_TOKEN * (limit := self.limit):
             return None
-        prompt, length = self.render(row, example)
+        prompt, length = self.render(row, example := self.images.load(example))
+        if to_play and length <= limit:
+            self.images.store(example)
         return prompt if length <= limit else None
 
     def render(self, row: int, example: Example) -> tuple[Prompt, int]:
+        example = self.images.load(example)
+        self._has_shown_an_image |= bool(example.files)
         model, chat, arguments = self._context.model, None, template_arguments(example, self._settings)
         try:
             if self._convert is not None:
@@ -91,8 +100,12 @@ class PromptMaker:
                 chat = with_calls_fitted(text, lambda messages: model.render_chat(messages, **arguments))
                 text = model.render_chat(chat, **arguments)
             tokenized = self._context.renderer.tokenize(text, is_start=True)
-        except InputError:
+        except InputError as error:
+            if example.files and example.origin not in str(error):
+                raise InputError(f"{example.origin} has an image. {error}") from None
             raise
+        except ImageError as error:
+            raise InputError(f"{example.origin} has an image that {error}.") from None
         except Exception as error:
             raise InputError(f"{example.origin} cannot be rendered and tokenised: {error}") from None
         if not (token_ids := tokenized.token_ids) or max(token_ids) >= model.vocab_size:
@@ -107,9 +120,13 @@ class PromptMaker:
 
     def check_quickly(self, row: int, example: Example) -> None:
         """Check what can be checked without the tokenizer."""
+        if example.image_cells is not None and not self._has_shown_an_image:
+            # The model may take none.
+            self.render(row, example)
+        checked = self.images.check_quickly(example)
         if self._convert is None:
             try:
-                self.unrendered(row, example)
+                self.unrendered(row, checked)
             except MilesError:
                 # A reward may have missed the template or the tokens.
                 self.render(row, example)
@@ -169,13 +186,53 @@ def template_arguments(example: Example, settings: DataSettings) -> dict[str, An
     return arguments
 
 
-def all_prompts(
-    path: str, settings: DataSettings, context: RunContext, splits: Sequence[str] = ("train",), naming: Naming = UNNAMED
-) -> Iterator[Prompt | None]:
-    """Yield every row, checked and tokenised. None stands for one that is too long."""
-    maker, too_long, count = PromptMaker(settings, context, naming=naming), [], 0
-    for count, example in enumerate(Examples(path, settings, splits, context=context), 1):
-        if (prompt := maker.make(count - 1, example)) is None:
-            too_long.append(example.origin)
-        yield prompt
-    maker.report(label_of(path), too_long, count)
+class PromptSet:
+    """It makes the prompts of all rows of a path at once, and stores their images only when they are to be played."""
+
+    def __init__(
+        self,
+        path: str,
+        settings: DataSettings,
+        context: RunContext,
+        splits: Sequence[str] = ("train",),
+        naming: Naming = UNNAMED,
+    ) -> None:
+        self._path, self._examples = path, Examples(path, settings, splits, context=context)
+        self._maker = PromptMaker(settings, context, naming=naming)
+        self._prompts: list[Prompt | None] = []
+        self._unstored: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def __iter__(self) -> Iterator[Prompt | None]:
+        """Yield every row, checked and tokenised. None stands for one that is too long."""
+        return (prompt for _, prompt in self._made())
+
+    def _made(self) -> Iterator[tuple[Example, Prompt | None]]:
+        too_long, count = [], 0
+        for count, example in enumerate(self._examples, 1):
+            if (prompt := self._maker.make(count - 1, example)) is None:
+                too_long.append(example.origin)
+            yield example, prompt
+        self._maker.report(label_of(self._path), too_long, count)
+
+    def read(self) -> None:
+        """Check all rows, and keep what `to_play` needs."""
+        self._rows = RowStore()
+        for example, prompt in self._made():
+            if prompt is not None and example.image_cells is not None:
+                self._unstored.append(prompt.row)
+                self._rows.append(example.row)
+            self._prompts.append(prompt)
+        if not self._unstored:
+            self._rows.close()
+
+    def to_play(self) -> list[Prompt]:
+        """Return the prompts that are not too long."""
+        # They are made again, as an image's file may have changed since.
+        for place, row in enumerate(self._unstored):
+            self._prompts[row] = self._maker.make(row, self._examples.columns.example(self._rows[place]), to_play=True)
+        self._unstored = []
+        self._rows.close()
+        return list(filter(None, self._prompts))

@@ -20,6 +20,7 @@ from miles_bundled_data.formats.object_rows import dict_rows, object_rows
 from miles_bundled_data.formats.row import Row
 from miles_bundled_data.formats.table_rows import table_rows
 from miles_bundled_data.names import label_of
+from miles_bundled_data.nested import IMAGE_SUFFIXES
 from miles_core import InputError, RunContext, passed_object
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -109,7 +110,7 @@ def _in_folder(folder: str) -> list[str]:
     files = [name for name in found if _suffix(name) in _SUFFIXES]
     if not files:
         raise InputError(f"The folder {folder} holds no data file: none ends in {', '.join(_SUFFIXES)}.")
-    if others := [name for name in found if _suffix(name) not in _SUFFIXES]:
+    if others := [name for name in found if _suffix(name) not in (*_SUFFIXES, *IMAGE_SUFFIXES)]:
         logger.warning("{}: not reading {}, by the ending.", folder, _some_of(others))
     by_split = {
         m.lastindex: name for name in files if (m := _SPLIT.search(str(Path(name).relative_to(folder)).lower()))

@@ -38,5 +38,6 @@ def read_as(settings: DataSettings, *layers: SetSettings | None) -> DataSettings
     for layer in filter(None, layers):
         given = {name: value for name in _READING if (value := getattr(layer, name)) is not None}
         given["chat_template_kwargs"] = {**settings.chat_template_kwargs, **layer.chat_template_kwargs}
+        given["multimodal_keys"] = layer.multimodal_keys or settings.multimodal_keys
         settings = dataclasses.replace(settings, **given)
     return settings

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from miles_bundled_data.names import with_stems
-from miles_core import setting
+from miles_core import InputError, setting
 
 SHAREGPT_KEYS = ("conversations", "conversation")
 INPUT_KEYS = ("prompt", "messages", "input", "instruction", "question", "problem", "query", *SHAREGPT_KEYS)
@@ -38,6 +38,7 @@ class SetSettings:
     label_key: str | None = setting(None, "As --label-key.")
     metadata_key: str | None = setting(None, "As --metadata-key.")
     tool_key: str | None = setting(None, "As --tool-key.")
+    multimodal_keys: Mapping[str, object] = setting({}, "As --multimodal-keys.")
     apply_chat_template: bool | None = setting(None, "As --apply-chat-template.")
     chat_template_kwargs: Mapping[str, object] = setting({}, "They are added to --apply-chat-template-kwargs.")
     max_prompt_len: int | None = setting(None, "As --rollout-max-prompt-len.", minimum=1)
@@ -84,6 +85,11 @@ class DataSettings:
     tool_key: str | None = setting(
         None, "The column with tool schemas for the chat template. Unset: tools.", flag="--tool-key"
     )
+    multimodal_keys: Mapping[str, object] = setting(
+        {},
+        'The column with the images, or a list of columns, as {"image": "COLUMN"}. Unset: image, images or the like.',
+        flag="--multimodal-keys",
+    )
     apply_chat_template: bool = setting(
         False, "Make a text the user's turn of a chat. Messages always get the template.", flag="--apply-chat-template"
     )
@@ -99,6 +105,19 @@ class DataSettings:
     shuffle: bool = setting(
         False, "Draw the prompts in a new order in each epoch.", flag="--rollout-shuffle", fixed=True
     )
+
+    def __post_init__(self) -> None:
+        for kind in self.multimodal_keys.keys() - {"image"}:
+            raise InputError(f"--multimodal-keys has {kind!r}, but a model can be shown only text and images.")
+        if not all(isinstance(key, str) and key for key in self.image_keys or ()):
+            raise InputError("""--multimodal-keys takes a column's name or a list of them, as '{"image": "photo"}'.""")
+
+    @property
+    def image_keys(self) -> list[Any] | None:
+        """It is None if the image columns are to be found by their names."""
+        if (keys := self.multimodal_keys.get("image")) is None:
+            return None
+        return list(keys) if isinstance(keys, list | tuple) else [keys]
 
     @property
     def likely_columns(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The prompts of --prompt-data, epoch after epoch."""
 
+import base64
 import hashlib
 import json
 import random
@@ -11,13 +12,14 @@ from loguru import logger
 
 from miles_bundled_data.columns import Example
 from miles_bundled_data.formats.store import RowStore
+from miles_bundled_data.image_places import has_parts
 from miles_bundled_data.names import label_of
 from miles_bundled_data.prompts import UNNAMED, Converter, Examples, Naming, PromptMaker, template_arguments
 from miles_bundled_data.settings import DataSettings
 from miles_core import InputError, Prompt, RunContext, derive_seed
 
-# Beyond either, a row is rendered and tokenised only when it is drawn.
-EAGER_ROWS, EAGER_BYTES = 10_000, 10_000_000
+# Beyond any of these, a row is rendered and tokenised only when it is drawn.
+EAGER_ROWS, EAGER_BYTES, EAGER_ROWS_WITH_IMAGES = 10_000, 10_000_000, 32
 
 
 class FileSource:
@@ -44,11 +46,14 @@ class FileSource:
         self._rendering: list[Any] | None = None
 
         examples = Examples(settings.path, settings, for_rewards=convert is None, context=context)
-        too_long, measured = dict[int, str](), 0
+        too_long, measured, with_images = dict[int, str](), 0, 0
         for row, example in enumerate(examples):
             # At least one must fit, or drawing would never end.
-            if row == measured and (len(too_long) == row or (row < EAGER_ROWS and self._rows.size < EAGER_BYTES)):
-                measured += 1
+            if row == measured and (
+                len(too_long) == row
+                or (row < EAGER_ROWS and self._rows.size < EAGER_BYTES and with_images < EAGER_ROWS_WITH_IMAGES)
+            ):
+                measured, with_images = measured + 1, with_images + (example.image_cells is not None)
                 if self._maker.make(row, example) is None:
                     too_long[row] = example.origin
             else:
@@ -71,11 +76,11 @@ class FileSource:
             row = self._row_at(self._position)
             example = self._example(row)
             # A row that raises has not been drawn, so it may be mended before a resume.
-            prompt = None if row in self._too_long else self._maker.make(row, example)
+            prompt = None if row in self._too_long else self._maker.make(row, example, to_play=True)
             if self._position < len(self._rows) and prompt is None:
                 self._gaps += f"{self._position} "
             elif self._position < len(self._rows):
-                self._digest.update(self._identity(row))
+                self._digest.update(self._identity(row, example))
             self._position += 1
             if prompt is not None:
                 self._rendering = self._rendering or [row, _tokens_digest(prompt)]
@@ -98,10 +103,12 @@ class FileSource:
     def _example(self, row: int) -> Example:
         return self._columns.example(self._rows[row])
 
-    def _identity(self, row: int) -> bytes:
-        example = self._columns.as_written(self._rows[row])
+    def _identity(self, row: int, example: Example) -> bytes:
+        has_images = bool(example.image_cells) or has_parts(example.content)
+        example = self._maker.images.identified(example) if has_images else self._columns.as_written(example.row)
         parts = [row, example.content, example.label, example.metadata, example.tools, example.template_variables]
-        return json.dumps(parts, sort_keys=True).encode()
+        # Earlier releases read a file that the model is not shown as base64.
+        return json.dumps(parts, sort_keys=True, default=lambda file: base64.b64encode(file).decode()).encode()
 
     def _row_at(self, position: int) -> int:
         epoch, place = divmod(position, len(self._rows))
@@ -135,7 +142,8 @@ class FileSource:
         digest, gaps = hashlib.sha256(), set(map(int, state["gaps"].split()))
         for earlier in range(min(position, count)):
             if earlier not in gaps:
-                digest.update(self._identity(self._row_at(earlier)))
+                row = self._row_at(earlier)
+                digest.update(self._identity(row, self._example(row)))
         is_resized = count != state["rows"]
         if digest.hexdigest() != state["digest"] or (is_resized and position > min(count, state["rows"])):
             cause = f"there were {state['rows']}, and now are {count}" if is_resized else "one that was drawn differs"

@@ -174,21 +174,17 @@ def test_a_prompt_carries_what_it_was_rendered_with(source_of):
 @pytest.mark.parametrize(
     "media",
     [
-        {"image": "cat.png"},
-        {"Images": [{"bytes": "iVBOR"}]},
-        {"image_2": {"path": "cat.png"}},
-        {"image_url": "cat"},
         {"audio": {"array": [0.0]}},
         {"videos": ["cat.mp4"]},
         {"multimodal_inputs": {"images": ["cat.png"]}},
-        {"prompt": [said("user", "?", images=["cat.png"])]},
+        {"prompt": [said("user", "?", audio=["cat.wav"])]},
         {"prompt": [said("user", [{"type": "text", "text": "?"}, {"type": "input_audio"}])]},
     ],
 )
-def test_a_row_with_more_than_text_is_refused(media):
+def test_a_row_with_more_than_text_and_images_is_refused(media):
     without = {"prompt": "?", "image": None, "images": [], "audio": "", "image_id": 7, "metadata": {"image": "debian"}}
     assert examples([without])[0].metadata["image"] == "debian"
-    with pytest.raises(InputError, match=r"line 2.*can be shown only text"):
+    with pytest.raises(InputError, match=r"line 2.*shown only"):
         examples([without, {"prompt": "?"} | media])
 
 
@@ -197,7 +193,7 @@ def test_a_reply_in_a_column_of_its_own_is_held_to_text_too(source_of):
         return [{"prompt": [said("user", "?")], "completion": [said("assistant", [part])]}]
 
     assert trained_text(source_of(rows({"type": "text", "text": "4"}), SFT).draw()) == "4</s>"
-    with pytest.raises(InputError, match=r"line 1: the reply.*only text"):
+    with pytest.raises(InputError, match=r"line 1: the reply.*has an image"):
         source_of(rows({"type": "image"}), SFT)
 
 
@@ -319,6 +315,5 @@ def test_other_names_of_the_assistant_are_its_turns(role):
 
 
 @pytest.mark.parametrize("column", ["picture", "question_image", "image_filename"])
-def test_an_image_under_another_usual_name_is_refused(column):
-    with pytest.raises(InputError, match="only text"):
-        examples([{"prompt": "q", "label": 1, column: "a.png"}])
+def test_an_image_under_another_usual_name_is_found(column):
+    assert examples([{"prompt": "q", "label": 1, column: "a.png"}])[0].image_cells == {column: "a.png"}

@@ -124,7 +124,7 @@ REFUSED = {
     "two-a-line.jsonl": ('{"prompt": "a"}{"prompt": "b"}', "line 1 is not valid JSON: Extra data"),
     "two-prompts.jsonl": ('{"question": "Add.", "input": "1, 2"}', "--input-key.*input, question"),
     "late-label.jsonl": (prompted("a") + prompted("b", answer=1), "line 1 has no 'answer', but .*line 2 has"),
-    "image.jsonl": (prompted([{"role": "user", "content": [{"type": "image"}]}]), "line 1.*which is not text"),
+    "video.jsonl": (prompted([{"role": "user", "content": [{"type": "video"}]}]), "line 1.*which is not text"),
     "tools.jsonl": (prompted("a", tools='[{"name": '), "line 1: 'tools' holds"),
     "digits.jsonl": (
         prompted("a", tools='[{"name": ' + "9" * 5000 + "}]"),

@@ -26,7 +26,6 @@ _FEATURES = {
         "Leave it out to train all, or use --lora-rank with --target-modules.",
     ),
     "--enable-mtp-training --mtp-loss-scaling-factor": ("training of multi-token prediction", "Leave it out."),
-    "--multimodal-keys": ("reader of images in a dataset", "Leave it out to train on the text alone."),
     "--use-indexer-replay --use-rollout-indexer-replay": ("replay of a sparse attention's indexer", "Leave it out."),
     "--experts-shared-outer-loras --no-sglang-lora-use-virtual-experts": (
         "LoRA on experts",

@@ -1,20 +1,31 @@
 """Images in conversations, and the processor that turns them into tokens. Importing it loads no torch."""
 
-from miles_bundled_vision.parts import IMAGE, digests_in, image_mark, image_part
+from miles_bundled_vision.embedded import embedded_image, image_source, is_image_file, is_picture
+from miles_bundled_vision.locations import check_header, is_url, read_image
+from miles_bundled_vision.parts import IMAGE, MARK, digests_in, image_mark, image_part
 from miles_bundled_vision.pictures import ImageError
 from miles_bundled_vision.processor import Processor, placeholder_ids
 from miles_bundled_vision.settings import VisionSettings, vision_settings
-from miles_bundled_vision.store import Images
+from miles_bundled_vision.store import Images, digests_of
 
 __all__ = [
     "IMAGE",
+    "MARK",
     "ImageError",
     "Images",
     "Processor",
     "VisionSettings",
+    "check_header",
     "digests_in",
+    "digests_of",
+    "embedded_image",
     "image_mark",
     "image_part",
+    "image_source",
+    "is_image_file",
+    "is_picture",
+    "is_url",
     "placeholder_ids",
+    "read_image",
     "vision_settings",
 ]

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+from collections import OrderedDict
 from typing import TYPE_CHECKING
 
-from miles_bundled_vision.parts import IMAGE
-from miles_bundled_vision.pictures import ImageError, as_png, as_seen, opened, upright_size
+from miles_bundled_vision.locations import check_file_size
+from miles_bundled_vision.parts import IMAGE, MARK, digests_in
+from miles_bundled_vision.pictures import as_png, as_seen, opened, upright_size
 from miles_bundled_vision.settings import vision_settings
 from miles_core import Episode, RunContext
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+# By digest, so they hold for every run in the process.
+_NOTED_SIZES = OrderedDict[str, tuple[int, int]]()
+_MOST_NOTED = 1 << 14
 
 
 class Images:
@@ -22,8 +30,7 @@ class Images:
     def checked(self, image: bytes | Image) -> bytes:
         """Return the file's bytes, or raise `ImageError` if it is broken or past a limit."""
         content = image if isinstance(image, bytes) else as_png(image)
-        if len(content) > self._settings.max_mib * 2**20:
-            raise ImageError(f"has {len(content) / 2**20:.3g} MiB, above --image-file-limit-mib")
+        check_file_size(len(content), self._settings)
         with opened(content, self._settings.max_pixels) as picture:
             picture.load()
         return content
@@ -32,6 +39,16 @@ class Images:
         """Check a file's bytes or a Pillow image, keep it, and return its digest."""
         return self._context.blobs.put(self.checked(image))
 
+    def note(self, content: bytes) -> str:
+        """Check a file and return its digest, without storing it. A prompt with it can be tokenised right after."""
+        digest = hashlib.sha256(content).hexdigest()
+        with opened(self.checked(content)) as picture:
+            _NOTED_SIZES[digest] = upright_size(picture)
+        _NOTED_SIZES.move_to_end(digest)
+        if len(_NOTED_SIZES) > _MOST_NOTED:
+            _NOTED_SIZES.popitem(last=False)
+        return digest
+
     def open(self, digest: str) -> Image:
         """Return the image as the model is shown it: in RGB, upright, and on white where it is transparent."""
         with opened(self._context.blobs.get(digest)) as picture:
@@ -39,9 +56,22 @@ class Images:
 
     def size(self, digest: str) -> tuple[int, int]:
         """Return the width and height of what `open` gives."""
+        if (noted := _NOTED_SIZES.get(digest)) is not None:
+            return noted
         with opened(self._context.blobs.get(digest)) as picture:
             return upright_size(picture)
 
+    def data_url(self, digest: str) -> str:
+        """Return what `open` gives as a PNG file in a data URL, for a server."""
+        return f"data:image/png;base64,{base64.b64encode(as_png(self.open(digest))).decode()}"
+
     def of(self, episode: Episode) -> list[Image]:
         """Return the images that the model saw in the episode's last segment, in order."""
-        return [self.open(own.digest) for own in episode.segments[-1].attachments if own.kind == IMAGE]
+        return list(map(self.open, digests_of(episode)))
+
+
+def digests_of(episode: Episode) -> list[str]:
+    """List the images of the episode's last segment. A prompt that `miles score` has not tokenised gives its own."""
+    if (segment := episode.segments[-1]).prompt_ids or segment.attachments:
+        return [own.digest for own in segment.attachments if own.kind == IMAGE]
+    return digests_in(episode.prompt.messages) if episode.prompt.messages else MARK.findall(episode.prompt.text)

@@ -5,12 +5,19 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from miles_bundled_vision import is_image_file
+
 from miles_bundled_data.formats import row as limits
 from miles_bundled_data.formats.json_rows import DECODER
 from miles_bundled_data.formats.row import Row, too_deep, too_large
 from miles_core import InputError
 
 BATCH_ROWS = 1024
+_BATCH_ROWS_WITH_FILES = 16
+
+
+def _has_bytes(schema: Any) -> bool:
+    return any("binary" in str(getattr(kind, "storage_type", kind)) for kind in schema.types)
 
 
 def parquet_rows(file: Any, path: str) -> Iterator[Row]:
@@ -20,7 +27,8 @@ def parquet_rows(file: Any, path: str) -> Iterator[Row]:
     try:
         with pyarrow.parquet.ParquetFile(file) as table:
             # One row group at a time: Arrow cannot read nested columns into several chunks.
-            groups = (table.iter_batches(BATCH_ROWS, [n], use_threads=False) for n in range(table.num_row_groups))
+            size = _BATCH_ROWS_WITH_FILES if _has_bytes(table.schema_arrow) else BATCH_ROWS
+            groups = (table.iter_batches(size, [n], use_threads=False) for n in range(table.num_row_groups))
             yield from arrow_rows((batch for group in groups for batch in group), path)
     except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
@@ -29,8 +37,8 @@ def parquet_rows(file: Any, path: str) -> Iterator[Row]:
 def arrow_rows(batches: Iterable[Any], path: str) -> Iterator[Row]:
     """Rows are counted from 0, as data frames count them."""
     place, number = f"{path}, row", 0
-    for batch in batches:
-        names = batch.schema.names
+    for batch in (own for whole in batches for own in _in_pieces(whole)):
+        names, has_bytes = batch.schema.names, _has_bytes(batch.schema)
         if len(set(names)) < len(names):
             raise InputError(f"{path} has the column {max(names, key=names.count)!r:.80} twice.")
         for index in range(len(batch)) if batch.nbytes > limits.MAX_CHARACTERS else ():
@@ -38,12 +46,23 @@ def arrow_rows(batches: Iterable[Any], path: str) -> Iterator[Row]:
                 raise too_large(f"{place} {number + index}")
         columns = [_values(batch[name], f"{path}: the column {name!r:.80}", 1) for name in names]
         for values in zip(*columns, strict=True):
-            yield Row(dict(zip(names, values, strict=True)), place, number)
+            yield Row(dict(zip(names, values, strict=True)), place, number, None, has_bytes and _holds_a_file(values))
             number += 1
 
 
+def _in_pieces(batch: Any) -> list[Any]:
+    size = _BATCH_ROWS_WITH_FILES
+    return [batch.slice(start, size) for start in range(0, len(batch), size)] if _has_bytes(batch.schema) else [batch]
+
+
+def _holds_a_file(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_a_file, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bytes)
+
+
 def _values(array: Any, origin: str, depth: int) -> list[Any]:
-    """As JSON would give them. Nested types are taken apart into whole arrays, which is much faster than by value."""
+    """As JSON would give them, but for image files. Nested types are taken apart into whole arrays, for speed."""
     from pyarrow import types
 
     kind = array.type
@@ -82,6 +101,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, bytes):
+        if is_image_file(value):
+            return value
         try:
             return value.decode()
         except UnicodeDecodeError:

@@ -3,12 +3,19 @@
 import datetime
 import decimal
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+from miles_bundled_vision import embedded_image, is_image_file, is_picture
 
 from miles_bundled_data.formats.arrow_rows import BATCH_ROWS, arrow_rows
 from miles_bundled_data.formats.row import Row, check_text, is_too_deep, too_deep
 from miles_core import InputError
+
+# While a row is copied, an object with this key holds the place of a file's bytes.
+_FILE = "\0file"
 
 
 def object_rows(data: Any, name: str, splits: Sequence[str]) -> Iterator[Row]:
@@ -38,24 +45,36 @@ def object_rows(data: Any, name: str, splits: Sequence[str]) -> Iterator[Row]:
 
 
 def dict_rows(rows: Iterable[Any], name: str) -> Iterator[Row]:
-    """Each is copied as JSON would hold it, since checkpoints and logs must."""
+    """Each is copied as JSON would hold it, since checkpoints and logs must. An image becomes its file's bytes."""
     for number, fields in enumerate(rows):
         origin = f"{name}, row {number}"
         if not isinstance(fields, Mapping):
             raise InputError(f"{origin} is {fields!r:.80}, not a dict of columns.")
+        files: list[bytes] = []
         try:
-            text = json.dumps(dict(fields), ensure_ascii=False, default=_as_json)
+            text = json.dumps(dict(fields), ensure_ascii=False, default=partial(_as_json, files))
         except RecursionError:
             raise too_deep(origin) from None
+        except OSError as error:
+            raise InputError(f"{origin} holds an image that is damaged: {error}.") from None
         except (TypeError, ValueError) as error:
             raise InputError(f"{origin} cannot be stored as JSON: {error}.") from None
         check_text(text, origin)
-        if is_too_deep(copy := json.loads(text)):
+        if is_too_deep(copy := json.loads(text, object_hook=partial(_with_file, files) if files else None)):
             raise too_deep(origin)
-        yield Row(copy, f"{name}, row", number)
+        yield Row(copy, f"{name}, row", number, has_files=bool(files))
 
 
-def _as_json(value: Any) -> Any:
+def _with_file(files: list[bytes], value: dict[str, Any]) -> Any:
+    return files[value[_FILE]] if _FILE in value else value
+
+
+def _as_json(files: list[bytes], value: Any) -> Any:
+    if is_picture(value) or (isinstance(value, bytes) and is_image_file(value)):
+        files.append(embedded_image(value))
+        return {_FILE: len(files) - 1}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal):

@@ -1,6 +1,7 @@
 """A row of any format, and the limits on one."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from miles_core import InputError
@@ -28,10 +29,18 @@ class Row:
     number: int
     notations: dict[str, Notation] | None = None
     """In a table with semicolons, it holds each column's. The rows of a file share them."""
+    has_files: bool = False
+    """It may hold the bytes of image files, at any depth. All its other values are JSON's."""
 
     @property
     def origin(self) -> str:
         return f"{self.place} {self.number}"
+
+    @property
+    def folder(self) -> Path:
+        """Its relative paths count from here: beside its file, in its dataset's folder, or the working directory."""
+        source = Path(self.place.rpartition(", ")[0])
+        return source.parent if source.is_file() else source if source.is_dir() else Path()
 
 
 def folded(name: str) -> str:

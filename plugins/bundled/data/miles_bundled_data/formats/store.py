@@ -29,7 +29,7 @@ class RowStore:
         if not self._files or self._files[-1][0] != row.place:
             self._files.append((row.place, row.notations))
         try:
-            self.size += self._file.write(marshal.dumps((row.fields, len(self._files) - 1, row.number)))
+            self.size += self._file.write(marshal.dumps((row.fields, len(self._files) - 1, row.number, row.has_files)))
         except OSError as error:
             raise InputError(
                 f"Cannot keep a copy of the data in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
@@ -38,9 +38,9 @@ class RowStore:
 
     def __getitem__(self, index: int) -> Row:
         self._file.seek(start := self._ends[index])
-        fields, file, number = marshal.loads(self._file.read(self._ends[index + 1] - start))
+        fields, file, number, has_files = marshal.loads(self._file.read(self._ends[index + 1] - start))
         place, notations = self._files[file]
-        return Row(fields, place, number, notations)
+        return Row(fields, place, number, notations, has_files)
 
 
 def _discard(file: IO[bytes]) -> None:
