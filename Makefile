@@ -14,7 +14,7 @@ SIDE_BY_SIDE = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesse
 # Without bytecode, each process that imports torch or SGLang compiles it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install programs sglang quickstart test test-all acceptance lint docs dist benchmark gpu
+.PHONY: install programs sglang quickstart test test-all acceptance lint docs site dist benchmark gpu
 
 install: $(VENV)/installed
 
@@ -59,6 +59,9 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/generate.py
+
+site: install
+	$(BIN)/mkdocs build
 
 dist: install
 	rm -f $(DIST)/miles_*.whl

@@ -1,5 +1,6 @@
-"""What users install: wheels, a git URL, generated plugins, and the tutorial."""
+"""What users install: wheels, a git URL, generated plugins, and the first pages of the manual."""
 
+import json
 import re
 import sys
 import tomllib
@@ -74,20 +75,11 @@ def test_each_plugin_installs_from_the_wheels_alone(dist, generated, tmp_path):
         assert "broken:" not in listing
 
 
-@pytest.mark.parametrize(
-    "steps", [pytest.param(1, marks=pytest.mark.integration), pytest.param(20, marks=pytest.mark.acceptance)]
-)
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.acceptance)])
-def test_the_quickstart_runs_outside_the_checkout(empty, dist, tmp_path, origin, steps):
-    source = next(dist.glob("miles_core-*.whl")) if origin == "wheel" else git_url(tmp_path / "repository")
-    empty.run("pip", "install", "--no-index", "--no-build-isolation", source)
-    for package in ("miles_core", "miles_bundled_torch"):
-        assert str(tmp_path) in empty.run("python", "-c", f"import {package}; print({package}.__file__)")
-    shortened = ["--num-rollout", 1, "eval_sets.paths=null"] if steps == 1 else []
-    empty.run("miles", "train", "quickstart", "--save", "run", *shortened)
-    rewards = Run(tmp_path / "run").column("rollout/reward_mean")
-    assert len(rewards) == steps
-    assert fmean(rewards[-5:]) >= (0.65 if steps == 20 else 0.01)
+@pytest.mark.acceptance
+def test_the_quickstart_runs_from_a_git_url(empty, tmp_path):
+    empty.run("pip", "install", "--no-index", "--no-build-isolation", git_url(tmp_path / "repository"))
+    empty.run("miles", "train", "quickstart", "--save", "run")
+    assert fmean(Run(tmp_path / "run").column("rollout/reward_mean")[-5:]) >= 0.65
 
 
 @pytest.mark.integration
@@ -116,19 +108,45 @@ def test_generated_plugins_are_typed_and_formatted(installed, generated):
     assert "no issues found in 6 source files" in installed.run("mypy", "--strict", *packages)
 
 
+def follow(page, environment):
+    """Write the page's files into the working folder, and run its commands. Return what they printed."""
+    commands = []
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+        if language != "sh" and (named := re.match(r"# (\w+\.\w+)\n", block)):
+            Path(named[1]).write_text(block)
+        commands += [block] if language == "sh" else []
+    return environment.run("bash", "-e", "-o", "pipefail", "-c", "".join(commands))
+
+
+@pytest.mark.integration
+def test_the_pages_on_installing_and_a_first_run(installed, tmp_path):
+    for package in ("miles_core", "miles_bundled_torch"):
+        assert str(tmp_path) in installed.run("python", "-c", f"import {package}; print({package}.__file__)")
+    follow("install.md", installed)
+    assert "optim" in json.loads(Path("miles.schema.json").read_text())["properties"]
+    follow("first-run.md", installed)
+    before, after = (row["eval/held_out"] for row in Run(Path("runs/first")).evals)
+    assert after > before + 0.3
+    assert Path("runs/first/report.html").is_file()
+
+
+@pytest.mark.integration
+def test_the_pages_on_own_data_and_a_tool(installed):
+    assert "What is the capital of Japan?" in follow("own-data.md", installed)
+    assert max(sample["reward"] for sample in Run(Path("runs/capitals")).samples) > 0.8
+    follow("first-tool.md", installed)
+    assert "rollout/tool_calls/multiply" in Run(Path("runs/products")).steps[0]
+
+
 @pytest.mark.integration
 def test_the_tutorial(installed, tmp_path):
-    commands = []
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
-        if language == "python":
-            (tmp_path / block.split()[1]).write_text(block)
-        commands += [block] if language == "sh" else []
+    follow("tutorial.md", installed)
     assert len((tmp_path / "short_and_right.py").read_text().splitlines()) <= 15
+    (first,) = (tmp_path / "runs").iterdir()
+    (second,) = (tmp_path / "miles-plugin-leaning/runs").iterdir()
+    assert "rollout/reward/short_and_right" in Run(first).steps[0]
+    assert "train/negative_share" in Run(second).steps[0]
     (tmp_path / "test_novelty.py").write_text(
         "from miles_core.testing import RewardContract\nclass TestIt(RewardContract): plugins = ['novelty.py']"
     )
-    installed.run("bash", "-e", "-o", "pipefail", "-c", "".join(["pytest test_novelty.py\n", *commands]))
-    (first,) = (tmp_path / "runs").iterdir()
-    (second,) = (tmp_path / "miles-plugin-leaning/runs").iterdir()
-    assert "rollout/reward/short_and_right" in Run(first).steps[1]
-    assert "train/negative_share" in Run(second).steps[1]
+    installed.run("pytest", "test_novelty.py")

@@ -113,6 +113,8 @@ def plain_distributions(model: Any, prompt: Sequence[int], response: Sequence[in
     import torch
 
     logits: Tensor = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    placeholders = filter(None, (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")))
+    logits = logits.index_fill(-1, torch.tensor(list(placeholders), dtype=torch.int64), -torch.inf)
     return (logits / temperature).log_softmax(-1)
 
 
