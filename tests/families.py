@@ -64,6 +64,10 @@ VISION = {  # Qwen3.5, and Gemma 3 from 4B up, are published only in this form.
         text_config=BASE | HEAD | dict(model_type="llama"), image_token_id=300, scale_factor=2, pad_token_id=0,
         vision_config=dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8, initializer_range=0.1))),
 }  # fmt: skip
+VISION_MOE = {
+    "qwen3_vl_moe": ("qwen3_vl_moe", VISION["qwen3_vl"][1] | dict(text_config=BASE | HEAD | MROPE | MOE)),
+    "qwen3_5_moe_vl": ("qwen3_5_moe", VISION["qwen3_5_vl"][1] | dict(text_config=BASE | DELTA | MROPE_35 | MOE | dict(shared_expert_intermediate_size=32))),
+}  # fmt: skip
 # Published configs have these, and SGLang needs them.
 AS_PUBLISHED = {name: dict(full_attention_interval=4) for name in ("qwen3_next", "qwen3_5_text", "qwen3_5_vl")}
 AS_PUBLISHED["gemma2"] = dict(hidden_act="gelu_pytorch_tanh")
@@ -110,8 +114,8 @@ def make_family(folder, name, *, wide=False, **changes):
 
     In the others, norms of all ones and biases of all zeros would hide a tensor that is put in another's place.
     """
-    model_type, own = (FAMILIES | LATER)[name]
-    settings = (own if name in VISION else BASE | own) | changes
+    model_type, own = (FAMILIES | LATER | VISION_MOE)[name]
+    settings = (own if "text_config" in own else BASE | own) | changes
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_widened(settings) if wide else settings))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

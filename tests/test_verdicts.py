@@ -182,7 +182,7 @@ def test_the_reward_that_the_docs_teach_cannot_be_gamed(tmp_path, page, turn, ex
     source, function = re.search(r"```python\n(# my_.*?def (\w+).*?)```", (ROOT / page).read_text(), re.S).groups()
     (tmp_path / "taught.py").write_text(source)
     episode = ScriptedPolicy([turn]).play(with_a_tool, make_episode(prompt=make_prompt(label="4")))
-    assert score(episode, [], {"custom_rm.path": f"taught.{function}"}) == expected
+    assert score(episode, [], {"reward.type": f"taught.{function}"}) == expected
 
 
 def test_an_exit_in_a_task_of_the_reward_is_a_wrong_answer(train):

@@ -50,7 +50,7 @@ class Provider:
     gives_way: bool = False
     """It is withdrawn, with its settings, if a later plugin takes its name, its section or one of its flags."""
     check_attachments: Callable[[str, RunContext], None] | None = None
-    """It raises `InputError` if this run cannot take one of the kinds in `attachments`. No weights are loaded yet."""
+    """`RunContext.check_attachments` calls it, and it raises `InputError` if this run cannot take that kind."""
 
     def __post_init__(self) -> None:
         for name in ("features", "records", "attachments"):

@@ -29,7 +29,7 @@ def _optional(slot: str, key: str, factory: Any, settings: type, help: str) -> P
 _GRPO = group_baselines.GroupRelative, group_baselines.GrpoSettings
 _PROVIDERS = [
     _advantage("grpo", *_GRPO, "The reward relative to its group."),
-    _advantage("gspo", *_GRPO, "The same, with one ratio for each sequence."),
+    _advantage("gspo", *_GRPO, "As grpo, with one ratio for each sequence."),
     _advantage("rloo", group_baselines.LeaveOneOut, None, "The reward less the mean of the group's others."),
     _advantage("reinforce_plus_plus", returns.ReinforcePlusPlus, returns.DiscountSettings, "The return, whitened."),
     _advantage(

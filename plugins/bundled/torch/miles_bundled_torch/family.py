@@ -37,7 +37,7 @@ class Family:
     model_types: Collection[str] = ()
     sees_images: bool = False
     """Set it once the members on images are right for the model. Start-up compares only its text."""
-    attends_across_images: bool = False
+    bidirectional_images: bool = False
     """The tokens of one image see each other in both directions."""
 
     def __init__(self, settings: Any, context: RunContext) -> None:

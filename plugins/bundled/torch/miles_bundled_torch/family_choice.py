@@ -26,5 +26,5 @@ def check_attachments(kind: str, context: RunContext) -> None:
         if not (family := family_of(path, context)).sees_images:
             known = ", ".join(name for own in VISION_FAMILIES for name in own.model_types)
             raise InputError(f"The model {path} ({flag}) is of no family that sees images. The bundled ones: {known}.")
-        if family.attends_across_images and config.providers.get("numerics"):
+        if family.bidirectional_images and config.providers.get("numerics"):
             raise InputError(f"Exact numerics cannot be used with images in {path}, whose attention is not causal.")

@@ -105,5 +105,5 @@ SHARDED_TRAINER = Provider(
     features=_FEATURES,
     attachments=_ATTACHMENTS,
     check_attachments=check_attachments,
-    help="The same, with weights, gradients and optimizer state sharded over the ranks by FSDP2.",
+    help="The trainer torch, with weights, gradients and optimizer state sharded over the ranks by FSDP2.",
 )

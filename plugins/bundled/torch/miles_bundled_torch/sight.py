@@ -106,7 +106,7 @@ class Sight:
     def blocks(self, keys: Sequence[int]) -> list[range]:
         """Return the runs of tokens that see each other in both directions."""
         blocks: list[range] = []
-        for place, image in _images_in(keys) if self._family.attends_across_images else ():
+        for place, image in _images_in(keys) if self._family.bidirectional_images else ():
             rows = self._layout_of(image).feature_rows[: len(keys) - place]
             for at in (place + at for at, row in enumerate(rows) if row is not None):
                 blocks.append(range(blocks.pop().start if blocks and blocks[-1].stop == at else at, at + 1))

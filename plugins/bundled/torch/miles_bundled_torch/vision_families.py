@@ -18,7 +18,7 @@ class SmolVlm(Family):
 
 class Gemma3(Family):
     model_types: Collection[str] = ("gemma3",)
-    sees_images = attends_across_images = True
+    sees_images = bidirectional_images = True
 
 
 class Qwen35(Family):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from families import FAMILIES, MOE, VISION, load_family, make_family
+from families import VISION_MOE, load_family, make_family
 from gradients import awkward_groups, trained, weights_in
 from safetensors.torch import load_file, save_file
 
@@ -93,12 +93,9 @@ def test_a_checkpoint_of_the_text_only_class_resumes_into_the_whole_model(family
     torch.testing.assert_close(found.exported, expected.exported, rtol=0, atol=0)
 
 
-def test_stacked_experts_that_transformers_turns_over_are_turned_back(train, tmp_path, monkeypatch):
-    _, settings = VISION["qwen3_vl"]
-    text = settings["text_config"] | MOE | {"moe_intermediate_size": 24}
-    for table in (VISION, FAMILIES):
-        monkeypatch.setitem(table, "moe", ("qwen3_vl_moe", settings | {"text_config": text}))
-    start = weights_in(folder := make_family(tmp_path / "model", "moe"))
+def test_stacked_experts_that_transformers_turns_over_are_turned_back(train, tmp_path):
+    text = VISION_MOE["qwen3_vl_moe"][1]["text_config"] | {"moe_intermediate_size": 24}
+    start = weights_in(folder := make_family(tmp_path / "model", "qwen3_vl_moe", text_config=text))
     rewrite(folder, start := {name: own.mT.contiguous() if ".experts." in name else own for name, own in start.items()})
     assert start["model.language_model.layers.0.mlp.experts.down_proj"].shape == (4, 24, 64)
     run = train(UNCHANGED | {"model.path": folder, "weights.check_equal": True})

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from families import VISION, some_for_make_test
+from families import VISION, VISION_MOE, some_for_make_test
 from gradients import BARE_GRADIENT, TEMPERATURE, trained, weights_in
 from miles_bundled_torch import decoders
 from miles_bundled_vision import Images, Processor, image_mark
@@ -18,7 +18,7 @@ from miles_core.driver.assembly import Assembly
 from miles_core.driver.context import Context
 from miles_core.testing.bench import Bench
 
-EACH = some_for_make_test(VISION, "qwen3_vl", "gemma3_vl")
+EACH = some_for_make_test(VISION | VISION_MOE, "qwen3_vl", "gemma3_vl")
 GAP = "train/train_rollout_logprob_max_diff"
 # The first two have one size, and so the same token ids.
 PICTURES = [picture(0), picture(1), picture(2, (64, 160))]
