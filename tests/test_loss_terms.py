@@ -107,7 +107,7 @@ def test_skipping_needs_every_part_of_the_loss_to_vanish(parts_of):
     [
         ({"policy_loss.entropy_coef": 0.1, "policy_loss.eps_clip": 0.3}, "only read when --loss-type is policy_loss"),
         ({"kl.loss_coef": 0.1}, "only read with --use-kl-loss"),
-        ({"kl.use_loss": True, "kl.coef": 0.1}, "does not reach the advantage"),
+        ({"kl.use_loss": True, "kl.coef": 0.1}, "has no effect with the advantage"),
     ],
 )
 def test_settings_that_a_custom_objective_leaves_idle_are_refused(plan_of, changes, problem):

@@ -94,7 +94,7 @@ class LoraSettings:
 class EmaSettings:
     """An exponential moving average of the trained weights: after each step, decay * EMA + (1 - decay) * actor."""
 
-    enabled: bool = setting(False, "Keep it.", flag="--use-ema")
+    enabled: bool = setting(False, "Keep an EMA of the weights.", flag="--use-ema")
     rollout_weights: str = setting(
         "actor",
         "The weights that engines get. ema is off-policy, so it turns on --use-tis.",
@@ -102,7 +102,7 @@ class EmaSettings:
         choices=("actor", "ema"),
     )
     decay_init: float = setting(0.001, "The decay in the flat steps.", minimum=0, maximum=1, only_if=_WITH_EMA)
-    decay_flat_steps: int = setting(0, "How many steps are flat.", minimum=0, only_if=_WITH_EMA)
+    decay_flat_steps: int = setting(0, "Steps at --ema-decay-init before the decay ramps up.", minimum=0, only_if=_WITH_EMA)
     decay_ramp: float = setting(0.001, "Its rise per step after those, from 0.", minimum=0, only_if=_WITH_EMA)
     decay_max: float = setting(0.5, "Where the rise ends.", minimum=0, maximum=1, only_if=_WITH_EMA)
 

@@ -217,7 +217,7 @@ class TrainSettings:
     )
     updates_per_step: int | None = setting(
         None,
-        "Optimizer updates per step. Unset: one, or up to four for GSPO and CISPO, which need several.",
+        "Optimizer updates per step. Unset: one, or up to four for GSPO, CISPO and the clip flags.",
         flag="--num-steps-per-rollout",
         minimum=1,
         fixed=True,

@@ -80,5 +80,5 @@ def load(folder: Path, model: Model, optimizer: Optimizer) -> None:
     if optimizer.average and (folder / _AVERAGE_FOLDER).is_dir():
         read(_AVERAGE_FOLDER, ["average"])
     elif optimizer.average:
-        logger.warning("The checkpoint has no average, so that starts again from the actor.")
+        logger.warning("The checkpoint has no EMA, so the EMA starts again from the actor.")
         optimizer.keep_average()

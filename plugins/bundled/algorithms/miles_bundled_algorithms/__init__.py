@@ -133,7 +133,7 @@ def miles_check_config(config: Config) -> Iterator[str]:
         "--advantage-estimator gspo needs --ratio-level sequence, in --loss-type policy_loss or cispo.": (
             advantage == "gspo" and not (policy and policy.ratio_level == "sequence")
         ),
-        f"--kl-coef does not reach the advantage {advantage}. Use --use-kl-loss with --kl-loss-coef.": (
+        f"--kl-coef has no effect with the advantage {advantage}. Use --use-kl-loss with --kl-loss-coef.": (
             kl and kl.coef and advantage not in (*_WHITENED, "ppo")
         ),
         "--use-rollout-logprobs and --use-tis would correct twice. Keep one; --no-use-tis undoes a default.": (

@@ -45,7 +45,7 @@ class OverlongPenalty:
 class DistillationSettings:
     """The shaping `opd`: on-policy distillation, which takes each token's reverse KL from its advantage."""
 
-    enabled: bool = setting(False, "Use it, with --teacher-load. No reward is needed.", flag="--use-opd")
+    enabled: bool = setting(False, "Distil from --teacher-load. No reward is needed.", flag="--use-opd")
     kl_coef: float = setting(1.0, "The weight of (old log-prob - teacher's log-prob).", minimum=0)
 
 
@@ -68,7 +68,7 @@ class Distillation:
 class WhiteningSettings:
     """The shaping `whiten`: (advantage - mean) / sqrt(variance + 1e-8), over all trained tokens of the step."""
 
-    enabled: bool = setting(False, "Use it. REINFORCE++ does by default.", flag="--normalize-advantages")
+    enabled: bool = setting(False, "Whiten the advantages of each step. REINFORCE++ does by default.", flag="--normalize-advantages")
 
 
 class Whitening:

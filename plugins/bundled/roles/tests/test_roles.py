@@ -164,7 +164,7 @@ def test_a_resume_is_exact(train, tmp_path, roles, dtype):
 def test_a_checkpoint_without_them_starts_the_average_and_the_critic_anew(train, logs):
     first = train()
     run = train(PUBLISHED | {"loss.advantage": "ppo", "run.load": first.folder, "train.steps": 3})
-    assert len([line for line in logs if "has no average" in line or "has no critic" in line]) == 2
+    assert len([line for line in logs if "has no EMA" in line or "has no critic" in line]) == 2
     assert run.steps[-1]["train/tis_abs"] < 1e-4
 
 
@@ -192,7 +192,7 @@ def test_a_checkpoint_without_them_starts_the_average_and_the_critic_anew(train,
         ("--critic-lr 0.1", "no critic"),
         ("--lambd 0.9 --advantage-estimator reinforce_plus_plus", "only read when"),
         ("--target-modules q_proj", "only read when --lora-rank"),
-        ("--kl-coef 0.1", "does not reach the advantage grpo"),
+        ("--kl-coef 0.1", "has no effect with the advantage grpo"),
         ("--advantage-estimator ppo --kl-coef 0.1 --use-kl-loss --kl-loss-coef 0.1", "twice"),
         ("--advantage-estimator gspo --ratio-level token", "gspo needs"),
         ("--use-rollout-logprobs --use-tis", "correct twice"),

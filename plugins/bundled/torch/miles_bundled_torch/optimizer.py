@@ -137,7 +137,7 @@ class Optimizer:
         if self._average and any(folder.glob("average*.safetensors")):
             self._fill(self._average, folder, "average")
         elif self._average:
-            logger.warning("The checkpoint has no average, so that starts again from the actor.")
+            logger.warning("The checkpoint has no EMA, so the EMA starts again from the actor.")
             self.keep_average()
         if not weights_only:
             self._load_state(folder)

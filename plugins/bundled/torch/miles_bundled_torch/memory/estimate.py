@@ -157,7 +157,7 @@ class Estimate:
         parts = {"engine's weights": _always(copies * shape.parameters * load.machine.itemsize)} if copies else {}
         return parts | {
             name: {GENERATION: load.engines * own, TRAINING: resting * own}
-            for name, own in {KV_CACHE: cache, "engine's passes": self.engine_working}.items()
+            for name, own in {KV_CACHE: cache, "engine's activations": self.engine_working}.items()
         }
 
     @property
