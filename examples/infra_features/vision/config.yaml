@@ -8,15 +8,15 @@ data:
   apply_chat_template: true
   shuffle: true
 rollout:
-  batch_size: 4
+  batch_size: 8
   n_samples: 8
   max_response_len: 10
 reward:
   type: colours.first_named
 optim:
-  lr: 1e-5
+  lr: 5e-6
 train:
-  steps: 40
+  steps: 24
 eval_sets:
   paths:
     held_out: held_out.jsonl

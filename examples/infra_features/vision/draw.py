@@ -24,7 +24,7 @@ def draw(colours: tuple[str, ...], chance: random.Random) -> str:
 
 def write(name: str, pictures: list[tuple[str, tuple[str, ...]]]) -> None:
     rows = (
-        {"image": file, "prompt": f"What color is the {corner} circle?", "label": colour}
+        {"image": file, "prompt": f"Is the {corner} circle red, green, blue or yellow?", "label": colour}
         for file, colours in pictures
         for corner, colour in zip(CORNERS, colours, strict=True)
     )
