@@ -20,6 +20,7 @@ from miles_core.storage import atomic
 from miles_core.storage.blobs import BLOBS
 from miles_core.storage.checkpoints import Checkpoint
 from miles_core.storage.episode_logs import encode, eval_lines, sample_lines, step_file, step_files
+from miles_core.storage.warning_log import WARNINGS, WarningLog
 from miles_core.storage.write_errors import CannotWrite, writing
 from miles_core.types.episodes import Group
 from miles_core.types.errors import InputError
@@ -44,6 +45,7 @@ class RunFolder:
         """It holds, by file, the lines of a step that could not be logged. Its checkpoint keeps them for the resume."""
         self.checkpoint = Checkpoint.chosen(origin, settings) if origin else None
         """The run resumes from this."""
+        self._warnings = WarningLog(self.checkpoint.step if self.checkpoint else 0)
         if self.checkpoint and origin == path and self.checkpoint.step < max(checkpoint_folders(path)):
             raise InputError(
                 f"Going on from step {self.checkpoint.step} in {path} would lose the steps after it. "
@@ -88,7 +90,9 @@ class RunFolder:
                 raise InputError(f"Another run is using {path}.") from None
             except OSError:
                 pass  # Some network file systems have no locks.
-            yield cls(path, settings)
+            claimed = cls(path, settings)
+            with claimed._warnings.listening():
+                yield claimed
         finally:
             os.close(lock)
             with suppress(OSError):
@@ -115,6 +119,8 @@ class RunFolder:
         unlogged = self.checkpoint.state["unlogged"] if self.checkpoint else {}
         for name in _LOGS:
             self._write(name, _lines_up_to(origin / name, step, unlogged.get(name), evaluates_first))
+        self._write(WARNINGS, _lines_up_to(origin / WARNINGS, step, None, False) if self.checkpoint else [])
+        self._warnings.begin(self.path)
         self._carry_over(origin, "samples", step)
         self._carry_over(origin, "evals", step - evaluates_first)
         if _samples_name(step) in unlogged:
@@ -177,6 +183,7 @@ class RunFolder:
     ) -> CannotWrite | None:
         """The metrics come last, as they time the rest."""
         texts, failures = {}, []
+        self._warnings.step = step
 
         def log(name: str, text: str) -> None:
             texts[name] = text
