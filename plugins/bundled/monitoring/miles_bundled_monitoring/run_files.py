@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,17 @@ _SECRET_NAME = re.compile(r"(api|access)[-_]?key|secret|password|authorization|(
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S+")
 _HIDDEN = "(hidden)"
 
+Place = tuple[int, int]
+"""It is the number of bytes and of lines before a row."""
+
 
 class Log:
     """This is a JSON Lines file that may grow. Each pass over it gives the rows that have come since the last."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._stream, self._line = path, path.open("rb"), 0
+        self.place: Place = (0, 0)
+        """This is where the latest row stands, for `row_at`."""
 
     def __enter__(self) -> "Log":
         return self
@@ -28,6 +34,7 @@ class Log:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for line in self._stream:
+            self.place = (self._stream.tell() - len(line), self._line)
             try:
                 row = json.loads(line.decode("utf-8-sig")) if line.strip() else None
             except (ValueError, RecursionError) as error:
@@ -35,7 +42,6 @@ class Log:
                     # It is still being written.
                     self._stream.seek(-len(line), 1)
                     return
-                self._line += 1
                 raise self.fault(f"it is not JSON in UTF-8 ({getattr(error, 'msg', error)})") from None
             self._line += line.endswith(b"\n")
             if line.strip():
@@ -43,8 +49,13 @@ class Log:
                     raise self.fault("it is not an object with a whole number as its step")
                 yield row
 
+    def row_at(self, place: Place) -> dict[str, Any]:
+        self._stream.seek(place[0])
+        self._line = place[1]
+        return next(iter(self))
+
     def fault(self, cause: str) -> InputError:
-        return InputError(f"{self._path}, line {max(self._line, 1)}: {cause}. Mend or remove that line.")
+        return InputError(f"{self._path}, line {self.place[1] + 1}: {cause}. Mend or remove that line.")
 
 
 def metric_rows(log: Log) -> Iterator[tuple[int, dict[str, float]]]:
@@ -59,6 +70,19 @@ def metric_rows(log: Log) -> Iterator[tuple[int, dict[str, float]]]:
 
 def _is_drawable(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def by_step(folder: Path, ending: str) -> dict[int, Path]:
+    """Return what the folder has under names such as `step-000001` with this ending, in the order of the steps."""
+    named = ((re.fullmatch(rf"step-(\d+){re.escape(ending)}", path.name), path) for path in folder.glob("*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
+
+
+def chosen_providers(folder: Path) -> dict[str, str]:
+    """Return the providers by slot. The saved config names them in its opening comments, as most have no setting."""
+    lines = (folder / "config.yaml").read_text("utf-8-sig", errors="replace").splitlines()
+    found = (re.fullmatch(r"# (\w+): (.+)", line) for line in takewhile(lambda line: line.startswith("#"), lines))
+    return {match[1]: _without_credentials(match[2]) for match in found if match}
 
 
 def shareable_settings(folder: Path) -> dict[str, Any]:

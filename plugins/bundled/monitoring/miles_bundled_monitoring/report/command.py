@@ -1,23 +1,24 @@
 """From run folders to one page."""
 
-import base64
-import hashlib
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar
 
 from loguru import logger
 
+from miles_bundled_monitoring.report.changes import summarise
+from miles_bundled_monitoring.report.content import Content
 from miles_bundled_monitoring.report.curves import Metrics
-from miles_bundled_monitoring.report.episodes import choose_episodes
+from miles_bundled_monitoring.report.episodes import Episodes
+from miles_bundled_monitoring.report.page import write_page
 from miles_bundled_monitoring.report.spans import find_tokenizer
-from miles_bundled_monitoring.run_files import shareable_settings
+from miles_bundled_monitoring.report.stored_warnings import read_warnings
+from miles_bundled_monitoring.report.strips import choose_strips
+from miles_bundled_monitoring.report.thumbnails import Thumbnails
+from miles_bundled_monitoring.run_files import chosen_providers, shareable_settings
 from miles_core import InputError, RunContext, setting
 
 
@@ -40,8 +41,10 @@ async def write_report(arguments: list[str], context: RunContext) -> None:
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report-output must name a file that ends in .html, not {output}.")
     named = zip(folders, _names(folders), strict=True)
-    runs = [_describe(folder, name, context.config.model.path) for folder, name in named]
-    _write(output, _page({"written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", "runs": runs}))
+    thumbnails = Thumbnails()
+    runs = [_describe(folder, name, context.config.model.path, thumbnails) for folder, name in named]
+    written = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+    write_page(output, {"written": written, "runs": runs, "images": thumbnails.for_the_page()})
     logger.info("The report is in {}", output)
 
 
@@ -65,13 +68,13 @@ def _names(folders: list[Path]) -> list[str]:
     return [str(Path(*folder.parts[-depth:])) for folder in folders]
 
 
-def _describe(folder: Path, name: str, other_tokenizer: str | None) -> dict[str, Any]:
+def _describe(folder: Path, name: str, other_tokenizer: str | None, thumbnails: Thumbnails) -> dict[str, Any]:
     notes = []
     try:
-        settings = shareable_settings(folder)
+        settings, providers = shareable_settings(folder), chosen_providers(folder)
     except InputError as error:
         logger.warning("{}", error)
-        settings = {}
+        settings, providers = {}, {}
         notes.append("Its config.yaml cannot be read, so its settings are missing.")
     has_reward = settings.get("reward.type") != "none" and settings.get("loss.objective") != "sft_loss"
     model = str(settings.get("model.path") or "")
@@ -79,10 +82,12 @@ def _describe(folder: Path, name: str, other_tokenizer: str | None) -> dict[str,
     if other_tokenizer and tokenizer is None:
         raise InputError(f"--hf-checkpoint {other_tokenizer} has no readable tokenizer.json on this machine.")
     try:
-        metrics, episodes = Metrics(folder, has_reward), choose_episodes(folder, tokenizer)
+        metrics = Metrics(folder, has_reward)
+        episodes = Episodes(folder, tokenizer, Content(folder / "blobs", thumbnails), metrics.extreme_steps())
+        strips, warnings = choose_strips(folder, metrics.last_step, thumbnails), read_warnings(folder)
     except OSError as error:
         raise InputError(f"Cannot read the run {folder}: {error}") from None
-    if tokenizer is None and episodes["steps"]:
+    if tokenizer is None and episodes.have_tokens:
         notes.append(
             "The model's tokenizer.json was not found, so prompts are missing, and masks and versions are marked on "
             "a bar but not in the text. Give its folder to `miles report` as --hf-checkpoint."
@@ -92,40 +97,14 @@ def _describe(folder: Path, name: str, other_tokenizer: str | None) -> dict[str,
         "name": name,
         "model": Path(model).name,
         "notes": notes,
+        "warnings": warnings,
         "hasReward": has_reward,
         "trains": not settings.get("debug.rollout_only"),
         "plannedSteps": str(settings.get("train.steps") or ""),
+        "providers": providers,
         "settings": {key: json.dumps(value, ensure_ascii=False, default=str) for key, value in settings.items()},
-        "episodes": episodes,
+        "changes": summarise(metrics.values, episodes.rows_by_set),
+        "episodes": episodes.sources,
+        "strips": strips,
         **metrics.for_the_page(),
     }
-
-
-def _page(data: Mapping[str, Any]) -> str:
-    import jinja2
-
-    def asset(name: str) -> str:
-        return files(__package__).joinpath(name).read_text("utf-8")
-
-    script = "\n".join(map(asset, ("elements.js", "charts.js", "episodes.js", "page.js")))
-    template: jinja2.Template = jinja2.Template(asset("page.html"))
-    return template.render(
-        style=asset("page.css"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        # With no <, nothing in the data can end its element.
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
-    )
-
-
-def _write(path: Path, page: str) -> None:
-    """Write the page whole or not at all, as a browser may be reloading it."""
-    scratch = path.with_name(f".partial-{os.getpid()}.html")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_text(page, "utf-8")
-        scratch.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            scratch.unlink()
-        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --report-output.") from None

@@ -2,34 +2,48 @@
 
 import math
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from miles_bundled_monitoring.run_files import Log, metric_rows
 
-MOST_POINTS = 500
+MOST_VALUES = 1_000_000
 _OF_THE_REWARD = ("rollout/reward", "rollout/zero_std_ratio")
+_NUMBERS_OF_A_STRETCH = 4
 
 
 class Metrics:
     def __init__(self, folder: Path, has_reward: bool) -> None:
-        self._values: dict[str, dict[int, float]] = defaultdict(dict)
+        values: dict[str, dict[int, float]] = defaultdict(dict)
         self._seconds: dict[str, float] = defaultdict(float)
-        self._last_step = 0
+        self.last_step = 0
         with Log(folder / "metrics.jsonl") as log:
             for step, metrics in metric_rows(log):
-                self._last_step = max(self._last_step, step)
+                self.last_step = max(self.last_step, step)
                 for phase, seconds in _phases(metrics).items():
                     self._seconds[phase] += seconds if math.isfinite(seconds) else 0
                 for name, value in metrics.items():
                     if has_reward or not name.startswith(_OF_THE_REWARD):
-                        self._values[name][step] = float(value)
+                        values[name][step] = float(value)
+        self.values = {name: dict(sorted(own.items())) for name, own in values.items()}
+        """It holds each metric by step, in order."""
+
+    def extreme_steps(self) -> set[int]:
+        """Return the steps with the lowest and the highest mean reward."""
+        rewards = self.values.get("rollout/reward_mean", {})
+        steps = sorted((step for step in rewards if math.isfinite(rewards[step])), key=rewards.__getitem__)
+        return {*steps[:1], *steps[-1:]}
 
     def for_the_page(self) -> dict[str, Any]:
+        fits = sum(map(len, self.values.values())) <= MOST_VALUES
+        share = MOST_VALUES if fits else MOST_VALUES // len(self.values)
         return {
-            "step": self._last_step,
-            "curves": {name: _curve(values) for name, values in self._values.items()},
+            "step": self.last_step,
+            # The first step of each process has the time that it took to start.
+            "resumedAfter": [step - 1 for step in self.values.get("perf/startup_seconds", ()) if step > 1],
+            "curves": {name: _curve(values, share) for name, values in self.values.items()},
             "seconds": {phase: seconds for phase, seconds in self._seconds.items() if seconds > 0},
         }
 
@@ -54,22 +68,38 @@ def _phases(metrics: dict[str, float]) -> dict[str, float]:
     }
 
 
-def _curve(values: dict[int, float]) -> dict[str, Any]:
-    """A point is [first step, last step, mean, lowest, highest], so a spike survives in a long run."""
-    finite = sorted((step, value) for step, value in values.items() if math.isfinite(value))
-    width = math.ceil(len(finite) / MOST_POINTS) or 1
-    points = []
-    for start in range(0, len(finite), width):
-        steps, stretch = zip(*finite[start : start + width], strict=True)
-        points.append([steps[0], steps[-1], *map(_short, (fmean(stretch), min(stretch), max(stretch)))])
-    broken = [step for step, value in values.items() if not math.isfinite(value)]
-    return {
-        "points": points,
-        "first": finite[0][1] if finite else None,
-        "last": finite[-1][1] if finite else None,
-        "notFinite": {"count": len(broken), "from": min(broken)} if broken else None,
+def _curve(by_step: dict[int, float], most: int) -> dict[str, Any]:
+    """Return a point for each step, or if they are too many, for each stretch of steps.
+
+    A stretch keeps its lowest and highest value, so that a spike survives. A value that is not finite is None.
+    """
+    steps, values = list(by_step), list(by_step.values())
+    broken = [step for step, value in by_step.items() if not math.isfinite(value)]
+    curve: dict[str, Any] = {
+        "count": len(steps),
+        "notFinite": {"count": len(broken), "from": broken[0]} if broken else None,
+    }
+    if len(steps) <= most:
+        return curve | {"strides": _strides(steps), "values": list(map(_short, values))}
+    width = math.ceil(_NUMBERS_OF_A_STRETCH * len(steps) / most)
+    starts = range(0, len(steps), width)
+    stretches = [list(filter(math.isfinite, values[start : start + width])) or [math.nan] for start in starts]
+    return curve | {
+        "strides": _strides(steps[::width]),
+        "ends": [steps[start : start + width][-1] for start in starts],
+        "values": [_short(fmean(stretch)) for stretch in stretches],
+        "lows": [_short(min(stretch)) for stretch in stretches],
+        "highs": [_short(max(stretch)) for stretch in stretches],
     }
 
 
-def _short(value: float) -> float:
-    return float(f"{value:.7g}")
+def _strides(steps: list[int]) -> list[int]:
+    """Return each step's distance from the one before, which is shorter to write."""
+    return [step - before for before, step in pairwise([0, *steps])]
+
+
+def _short(value: float) -> float | None:
+    """Keep a count whole, and of other values the nine digits that tell any two of float32 apart."""
+    if not math.isfinite(value):
+        return None
+    return int(value) if value.is_integer() and abs(value) < 2**53 else float(f"{value:.9g}")

@@ -1,87 +1,148 @@
-"""Choosing the episodes that a page shows. Only those are read."""
+"""The episodes of training and of evaluations, as the cards of a page."""
 
 import json
-import re
-from collections.abc import Iterable
-from contextlib import suppress
-from itertools import groupby, islice
-from operator import itemgetter
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from miles_bundled_monitoring.report.spans import prompt_text, response_spans, shortened
-from miles_bundled_monitoring.run_files import Log
+from miles_bundled_monitoring.report.choice import Entry, choose_groups, extremes, round_steps
+from miles_bundled_monitoring.report.content import (
+    PROMPT_CHARACTERS,
+    REPLY_CHARACTERS,
+    Content,
+    Part,
+    shortened,
+    shortened_parts,
+)
+from miles_bundled_monitoring.report.spans import Tokens
+from miles_bundled_monitoring.run_files import Log, by_step
+from miles_core import Attachment
 
-LIMITS = {"steps": 20, "groups": 4, "episodes": 8, "tokens": 3000}
-_MOST_SEGMENTS = 8
-_CHARACTERS_PER_TOKEN = 4
+_TRAINING_STEPS, _TRAINING_EPISODES = 22, 32
+_EVALUATIONS, _EVALUATION_EPISODES = 12, 16
+_MOST_TOKENS, _MOST_SEGMENTS = 3000, 8
 
-
-def choose_episodes(folder: Path, tokenizer: Any) -> dict[str, Any]:
-    """Return the first groups of steps that are spread evenly, from the first to the last."""
-    named = ((re.fullmatch(r"step-(\d+)\.jsonl", file.name), file) for file in folder.glob("samples/*"))
-    files = sorted((int(match[1]), file) for match, file in named if match)
-    places = {round(turn * (len(files) - 1) / (LIMITS["steps"] - 1)) for turn in range(LIMITS["steps"]) if files}
-    steps = []
-    for step, file in (files[place] for place in sorted(places)):
-        # A resume may be removing it.
-        with suppress(FileNotFoundError), Log(file) as log:
-            try:
-                groups = [_group(rows, tokenizer) for _, rows in islice(_by("group", log), LIMITS["groups"])]
-            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-                cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-                raise log.fault(f"it is not a sample: {cause}") from None
-            steps.append({"step": step, "groups": groups})
-    return {"steps": steps, "stepCount": len(files), "limits": LIMITS}
+Row = dict[str, Any]
 
 
-def _by(key: str, rows: Iterable[dict[str, Any]]) -> Iterable[tuple[Any, Iterable[dict[str, Any]]]]:
-    return groupby(rows, itemgetter(key))
+class Episodes:
+    def __init__(self, folder: Path, tokenizer: Any, content: Content, wanted_steps: set[int]) -> None:
+        self._tokenizer, self._content = tokenizer, content
+        self.have_tokens = False
+        self.rows_by_set: dict[str, int] = {}
+        self.sources: list[dict[str, Any]] = []
+        """Training is a source whose `set` is None, and each evaluation set is another."""
+        self._read(by_step(folder / "samples", ".jsonl"), _TRAINING_STEPS, wanted_steps, is_training=True)
+        self._read(by_step(folder / "evals", ".jsonl"), _EVALUATIONS, set(), is_training=False)
 
+    def _read(self, files: dict[int, Path], most: int, wanted: set[int], is_training: bool) -> None:
+        steps = defaultdict(list)
+        for step in sorted({*round_steps(list(files), most), *(wanted & files.keys())}):
+            # A resume may be removing it.
+            with suppress(FileNotFoundError), Log(files[step]) as log, _naming_faults(log, is_training):
+                for name, entries in _entries(log, is_training).items():
+                    steps[name].append({"step": step, **self._step(log, entries, is_training)})
+                    if name is not None:
+                        self.rows_by_set[name] = steps[name][-1]["groupCount"]
+        self.sources += [{"set": name, "stepCount": len(files), "steps": own} for name, own in steps.items()]
 
-def _group(rows: Iterable[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
-    group: dict[str, Any] = {"episodes": [], "size": 0}
-    prompt_ids = None
-    for _, segments in _by("episode", rows):
-        group["size"] += 1
-        if group["size"] > LIMITS["episodes"]:
-            continue
+    def _step(self, log: Log, entries: list[Entry], is_training: bool) -> dict[str, Any]:
+        ranks = {entries[at]: rank for rank, at in extremes([entry.reward for entry in entries]).items()}
+        groups = []
+        for chosen, size in choose_groups(entries, _TRAINING_EPISODES if is_training else _EVALUATION_EPISODES):
+            group = self._group(log.row_at(chosen[0].places[0]), is_training) | {"size": size, "episodes": []}
+            for entry in chosen:
+                rows = map(log.row_at, entry.places)
+                episode = self._trained(rows, group) if is_training else self._evaluated(next(rows), group)
+                group["episodes"].append(episode | {"rank": ranks.get(entry)})
+            groups.append(group)
+        return {"groups": groups, "groupCount": len({entry.group for entry in entries}), "episodeCount": len(entries)}
+
+    def _group(self, row: Row, is_training: bool) -> dict[str, Any]:
+        opening = list(takewhile(lambda message: message["role"] != "assistant", row.get("messages") or ()))
+        return {
+            "row": f"{row['row']} of {row['dataset']}" if is_training and "dataset" in row else str(row["row"]),
+            # As text, since JavaScript would round a long integer.
+            "label": None if row["label"] is None else shortened(json.dumps(row["label"], ensure_ascii=False), 300),
+            "prompt": self._tokens(row).prompt() if is_training else self._prompt(row),
+            "opening": self._content.turns(opening, PROMPT_CHARACTERS),
+            "openingLength": len(opening),
+        }
+
+    def _tokens(self, row: Row) -> Tokens:
+        return Tokens(row, self._tokenizer, self._content)
+
+    def _prompt(self, row: Row) -> list[Part]:
+        return shortened_parts(self._content.marked(row["prompt"]), PROMPT_CHARACTERS)
+
+    def _trained(self, rows: Iterator[Row], group: dict[str, Any]) -> dict[str, Any]:
         episode: dict[str, Any] = {"segments": [], "tokens": 0, "segmentsLeftOut": 0}
-        for row in segments:
-            if prompt_ids is None:
-                prompt_ids = row["prompt_ids"]
-                place = f"{row['row']} of {row['dataset']}" if "dataset" in row else str(row["row"])
-                group |= {"row": place, "prompt": prompt_text(prompt_ids, tokenizer), "label": _label(row)}
-            if not episode["segments"]:
-                episode |= _verdict(row)
-                if tokenizer is None:
-                    episode["response"] = shortened(str(row["response"]), _CHARACTERS_PER_TOKEN * LIMITS["tokens"])
+        for index, row in enumerate(rows):
             episode["tokens"] += len(row["loss_mask"])
-            if len(episode["segments"]) == _MOST_SEGMENTS:
+            if index >= _MOST_SEGMENTS:
                 episode["segmentsLeftOut"] += 1
                 continue
-            is_rewritten = bool(episode["segments"]) or row["prompt_ids"] != prompt_ids
-            # Later segments share one more budget.
-            budget = LIMITS["tokens"] // (_MOST_SEGMENTS if episode["segments"] else 1)
+            tokens = self._tokens(row)
+            self.have_tokens |= tokens.are_tokens
+            if index == 0:
+                episode |= self._result(row, group) | {"unit": "token" if tokens.are_tokens else "position"}
+                if self._tokenizer is None or not tokens.are_tokens:
+                    episode["response"] = self._response(row, [] if tokens.are_tokens else tokens.attachments)
+            context = tokens.prompt()
             episode["segments"].append(
                 {
-                    "context": prompt_text(row["prompt_ids"], tokenizer) if is_rewritten else None,
-                    "spans": response_spans(row, tokenizer, budget),
+                    "context": context if index or context != group["prompt"] else [],
+                    # Later segments share one more budget.
+                    "spans": tokens.response(_MOST_TOKENS // (_MOST_SEGMENTS if index else 1)),
                 }
             )
-        group["episodes"].append(episode)
-    return group
+        return episode
+
+    def _evaluated(self, row: Row, group: dict[str, Any]) -> dict[str, Any]:
+        attachments = [Attachment(**own) for own in row.get("attachments", ())]
+        observed = [own for own in attachments if own.digest not in row["prompt"]]
+        episode = {"segments": [], "tokens": int(row["tokens"]), "segmentsLeftOut": 0, "unit": "token"}
+        return episode | self._result(row, group) | {"response": self._response(row, observed)}
+
+    def _response(self, row: Row, attachments: list[Attachment]) -> list[Part]:
+        """Return the logged text. Attachments that have no mark in it follow it."""
+        text, by_digest = str(row["response"]), {own.digest: own for own in attachments}
+        parts = self._content.marked(text, by_digest)
+        others = [self._content.attachment(own) for own in by_digest.values()]
+        return shortened_parts(parts + [part for part in others if part not in parts], REPLY_CHARACTERS)
+
+    def _result(self, row: Row, group: dict[str, Any]) -> dict[str, Any]:
+        messages, shared = row.get("messages") or [], group["openingLength"]
+        if self._content.turns(messages[:shared], PROMPT_CHARACTERS) == group["opening"]:
+            messages = messages[shared:]
+        return {
+            "index": int(row["episode"]),
+            "reward": None if row["reward"] is None else f"{row['reward']:.6g}",
+            "terms": [f"{name} {value:.6g}" for name, value in row["reward_terms"].items()],
+            "status": "forfeited" if row.get("forfeited") else str(row["status"]),
+            "error": shortened(str(row.get("error") or ""), 1000),
+            "turns": self._content.turns(messages, REPLY_CHARACTERS),
+        }
 
 
-def _label(row: dict[str, Any]) -> str | None:
-    """Return the label as text, since JavaScript would round a long integer."""
-    label = row["label"]
-    return None if label is None else shortened(json.dumps(label, ensure_ascii=False), 300)
+def _entries(log: Log, is_training: bool) -> dict[str | None, list[Entry]]:
+    """Return every episode of the file by set, without its text. In training it has a line for each segment."""
+    sets: dict[str | None, dict[object, Entry]] = defaultdict(dict)
+    for row in log:
+        name, group = (None, row["group"]) if is_training else (str(row["dataset"]), row["row"])
+        key = (group, row["episode"]) if is_training else log.place
+        reward = None if row["reward"] is None else float(row["reward"])
+        sets[name].setdefault(key, Entry(group, reward)).places.append(log.place)
+    return {name: list(entries.values()) for name, entries in sets.items()}
 
 
-def _verdict(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "reward": f"{row['reward']:.4g}",
-        "terms": [f"{name} {value:.4g}" for name, value in row["reward_terms"].items()],
-        "status": str(row["status"]),
-    }
+@contextmanager
+def _naming_faults(log: Log, is_training: bool) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise log.fault(f"it is not {'a sample' if is_training else 'an episode'}: {cause}") from None

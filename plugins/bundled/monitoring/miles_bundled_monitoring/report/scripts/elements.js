@@ -21,9 +21,26 @@ function filled(node, attributes, children) {
 const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const replace = (node, ...children) => node.replaceChildren(filled(new DocumentFragment(), {}, children));
+const folded = (title, ...content) => html("details", {}, html("summary", {}, title), content);
+const labelled = (text, control) => html("label", {}, `${text} `, control);
+// The line breaks keep a search from joining the end of one item to the start of the next.
+const keys = (...items) => html("div", { class: "keys" }, items.flat().map((item) => item && [item, "\n"]));
+const anchor = (title) => title.toLowerCase().replaceAll(" ", "-");
+const byName = new Intl.Collator("en", { numeric: true }).compare;
 const swatch = (colour) => html("i", { class: "swatch", style: `background:${colour}` });
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+function button(content, label, act, attributes = {}) {
+  const node = html("button", { type: "button", title: label, "aria-label": label, ...attributes }, content);
+  node.addEventListener("click", act);
+  return node;
+}
+
+function sectionView(title, content) {
+  return content && html("section", { id: anchor(title) }, html("h2", {}, title), content);
+}
 
 function runColour(index) {
   return RUN_COLOURS[index] ?? `hsl(${(index * 137) % 360} 55% 50%)`;
@@ -35,6 +52,14 @@ function number(value, digits = 3) {
   if (size >= 10 ** digits) return Math.round(value).toLocaleString("en");
   return Number(value.toPrecision(digits)).toLocaleString("en", { maximumFractionDigits: 12 });
 }
+
+/** Writes every digit that the page holds. */
+function exact(value) {
+  if (value === null) return "not finite";
+  return value !== 0 && Math.abs(value) < 1e-4 ? value.toExponential() : String(value);
+}
+
+const stepsText = (first, last) => (first === last ? `step ${first}` : `steps ${first}–${last}`);
 
 function duration(seconds) {
   if (seconds < 1) return `${number(seconds * 1000, 2)} ms`;
