@@ -48,6 +48,7 @@ class RealRuns:
 
         evaluated = {"eval_sets.paths": {"sums": str(prompts)}}
         cut_off = evaluated | {"rollout.batch_size": 6, "rollout.n_samples": 8, "rollout.max_response_len": 2}
+        cut_off["rollout.stop_token_ids"] = []
         train("resumed", cut_off | {"train.steps": 6, "run.save_interval": 3})
         # As after a kill, the logs are ahead of the checkpoint.
         for lost in ("checkpoints/step-000006", "hf"):

@@ -147,14 +147,15 @@ def test_a_run_keeps_its_warnings_and_a_resume_drops_those_of_undone_steps(train
         raise RuntimeError("Broken filter.")
 
     def said(run):
-        return [(own["step"], own["count"], own["message"]) for own in report(run)["warnings"]["shown"]]
+        shown = report(run)["warnings"]["shown"]
+        return [(own["step"], own["count"], own["message"]) for own in shown if own["step"]]
 
     folder = train({"run.save_interval": 1}, plugin("observer", observe)).folder
     odd = "Odd at 1 on https://(hidden)@host.invalid/"
     assert said(folder) == [(1, 2, odd), (2, 1, "Undone.")]
     with (folder / "warnings.jsonl").open("a") as log:
         log.write('{"step": 2, "mess')
-    assert len(said(folder)) == 2
+    assert said(folder)[2:] == [(2, 1, "A line of warnings.jsonl cannot be read.")]
     with pytest.raises(MilesError):
         train({"run.load": folder, "run.step": 1, "run.save": tmp_path / "branch"}, plugin("filter", refuse))
     first, *_, last = said(tmp_path / "branch")

@@ -21,7 +21,7 @@ def test_the_chance_is_that_of_the_tables_of_students_t(t, freedom, chance):
     assert chance_of(-0.5 * t, 0.5, freedom) == pytest.approx(chance, rel=1e-3)
 
 
-@pytest.mark.parametrize("steps", [9, 40, 600])
+@pytest.mark.parametrize("steps", [15, 40, 600])
 def test_about_one_flat_run_in_100_is_said_to_change(steps):
     findings = [change(noisy(lambda step: 0.32, steps, seed))["finding"] for seed in range(300)]
     assert findings.count("unclear") >= 292
@@ -40,16 +40,16 @@ def test_a_real_change_is_found_also_if_it_came_early(mean_at, steps, finding):
 
 
 def test_a_window_has_its_mean_and_the_scatter_around_its_line():
-    start, end = change([1, 4, 1, 0, 0, 0, 5, 6, 7])["windows"]
-    assert start == {"first": 1, "last": 3, "mean": 2, "error": pytest.approx(math.sqrt(6 / 3))}
-    assert end == {"first": 7, "last": 9, "mean": 6, "error": 0}
+    start, end = change([1, 1, 6, 1, 1, *[0] * 5, 4, 5, 6, 7, 8])["windows"]
+    assert start == {"first": 1, "last": 5, "mean": 2, "error": pytest.approx(math.sqrt(20 / 3 / 5))}
+    assert end == {"first": 11, "last": 15, "mean": 6, "error": 0}
 
 
 @pytest.mark.parametrize(
     ("values", "finding"),
     [
-        ([0.5], "too few"),
-        ([0, 0, 0, 0, 1, 1, 1, 1], "too few"),
+        ([0.5], "too few steps"),
+        ([0] * 7 + [1] * 7, "too few steps"),
         ([0.1] * 30, "unclear"),
         ([0] * 29 + [0.25], "unclear"),
         ([0] * 15 + [1] * 15, "rose"),
@@ -62,7 +62,9 @@ def test_odd_runs(values, finding):
     assert change(values)["finding"] == finding
 
 
-@pytest.mark.parametrize(("error", "rows", "finding"), [(0.05, 100, "unclear"), (0.01, 100, "rose"), (0, 2, "too few")])
+@pytest.mark.parametrize(
+    ("error", "rows", "finding"), [(0.05, 100, "unclear"), (0.01, 100, "rose"), (0, 2, "too few rows")]
+)
 def test_a_score_is_judged_by_the_noise_of_its_rows(error, rows, finding):
     scores = {step: 0.3 + step / 300 for step in range(31)}
     curves = {"eval/a": scores, "eval/a-stderr": dict.fromkeys(scores, error), "eval/a-pass@2": scores}

@@ -1,5 +1,6 @@
 """The page in Chromium."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -105,7 +106,7 @@ def test_runs_are_overlaid_and_their_episodes_marked(open_report, tmp_path, mode
     make_run(tmp_path / "two", "/gone", metrics([0.125, 0.625]), episodes[:1], {"optim": {"lr": 2}})
     page = open_report("one", "two")
 
-    assert "Too little data to tell\n0.25 → 0.5" in page.locator(f'[data-change="{REWARD}"]').first.inner_text()
+    assert "Too few steps to tell\n0.25 → 0.5" in page.locator(f'[data-change="{REWARD}"]').first.inner_text()
     assert [metric for metric in drawn if not chart(page, metric).is_visible()] == []
     assert "Starting 9 s" in page.locator(".spent").first.inner_text()
     lines = chart(page, REWARD).locator("polyline")
@@ -153,7 +154,7 @@ def test_hostile_text_stays_text_and_odd_runs_draw(open_report, tmp_path, model)
     assert page.locator(".response").inner_text() == HOSTILE + r"\u001b\u202e"
     assert page.locator(".prompt").all_text_contents() == [HOSTILE, "<s>" + HOSTILE]
     assert page.locator(".turn pre").all_text_contents() == [HOSTILE, HOSTILE, HOSTILE + "({})"]
-    assert texts(page, ".warnings li") == [f"At the start: {HOSTILE}"]
+    assert page.locator(".warnings li").all_text_contents() == [f"At the start: {HOSTILE}"]
     assert page.title().startswith(name)
     assert "Not a finite number at 1 step, first at step 2" in chart(page, "train/grad_norm").inner_text()
     assert "No step has finished yet." in page.locator(".run").last.inner_text()
@@ -172,11 +173,11 @@ def test_a_resumed_run(open_report, real):
     assert chart(page, REWARD).locator(".resume").count() == 1
     assert table_of(page, REWARD) == [(step, pytest.approx(own, rel=1e-8)) for step, own in enumerate(rewards, 1)]
     _, finding, means, windows = page.locator(f'[data-change="{REWARD}"]').inner_text().splitlines()
-    assert (finding, windows) == ("No clear change", "steps 1\u20133 → steps 7\u20139")
-    shown = [float(mean.partition(" ± ")[0]) for mean in means.split(" → ")]
+    assert (finding, windows) == ("Too few steps to tell", "steps 1\u20133 → steps 7\u20139")
+    shown = [float(mean) for mean in means.split(" → ")]
     assert shown == pytest.approx([fmean(rewards[:3]), fmean(rewards[6:])], abs=1e-3)
     # The first process had warned after step 5, which the resume undid.
-    (warning,) = texts(page, ".warnings li")
+    (warning,) = (own for own in texts(page, ".warnings li") if "cut off" in own)
     assert warning.startswith("After step 8: Most replies are cut off")
 
     assert "32 of the 48 episodes of step 9, from 4 of 6 groups" in page.locator("#scope").inner_text()
@@ -265,6 +266,7 @@ def test_the_summary_tells_noise_from_learning_and_flags_nan(open_report, tmp_pa
         "Rose",
         "No clear change",
     ]
+    assert re.search(r"0\.3\d+ ± 0\.01\d → 0\.6\d+ ± 0\.0\d+\nsteps 1.10 → steps 31.40", texts(page, ".change")[1])
     alarms = [texts(own, ".alarm") for own in page.locator(".run").all()]
     assert alarms == [[], [], ["Metrics became NaN or infinite at step 31: own/figure"]]
     assert chart(page, "own/figure").is_visible()
@@ -311,7 +313,7 @@ def test_every_step_of_a_long_run_is_reached_by_keyboard_and_mouse(open_report, 
         page.get_by_label(end, exact=True).fill(str(step))
         page.keyboard.press("Enter")
     figure.get_by_role("button", name="Table").click()
-    assert texts(page, "dialog tbody tr")[:2] == ["2000\t2000.125", "2001\t3001.125"]
+    assert texts(page, "dialog tbody tr")[50:52] == ["2000\t2000.125", "2001\t3001.125"]
     page.get_by_role("button", name="Earlier rows").click()
     assert texts(page, "dialog tbody tr")[0] == "1900\t1900.125"
     page.get_by_role("button", name="Close").click()

@@ -9,7 +9,7 @@ from typing import Any
 
 # Of the runs in which nothing changes, this share is said to have changed.
 _FALSE_ALARMS = 0.01
-_FEWEST_BLOCKS, _MOST_BLOCKS = 3, 10
+_FEWEST_BLOCKS, _MOST_BLOCKS = 5, 10
 _FEWEST_ROWS, _MANY_ROWS = 10, 100
 _TITLES = {"rollout/reward_mean": "Reward", "train/nll": "Loss"}
 _FIGURE_OF_AN_EVALUATION = re.compile(
@@ -45,21 +45,22 @@ def change_of(curve: Curve, errors: Curve, rows: int) -> dict[str, Any]:
     rows, so a mean of several would be no surer of the rows that were not asked.
     """
     steps = [step for step, value in curve.items() if math.isfinite(value)]
+    too_few = "too few steps"
     if len(steps) < 2:
         windows, freedom = [Window(step, step, curve[step], None) for step in steps], 0
     elif all(math.isfinite(errors.get(step, math.nan)) for step in (steps[0], steps[-1])):
         windows = [Window(step, step, curve[step], errors[step]) for step in (steps[0], steps[-1])]
-        freedom = 2 * (rows - 1) if rows >= _FEWEST_ROWS else 0
+        freedom, too_few = 2 * (rows - 1) if rows >= _FEWEST_ROWS else 0, "too few rows"
     else:
         blocks = max(1, min(_MOST_BLOCKS, len(steps) // 3))
-        # Windows stay short, or the first would hide what a long run learnt early.
+        # A block is one step, or a few in a long run. A longer window would hide what was learnt early.
         size = blocks * min(5, 1 + len(steps) // 500)
         windows = [_window(curve, own, blocks) for own in (steps[:size], steps[-size:])]
-        freedom = 2 * (blocks - 2)
+        freedom = 2 * (blocks - 2) if blocks >= _FEWEST_BLOCKS else 0
     if not math.isfinite(curve[max(curve)]):
         finding = "not finite"
     else:
-        finding = _finding(windows[0], windows[1], freedom) if freedom > 0 else "too few"
+        finding = _finding(windows[0], windows[1], freedom) if freedom > 0 else too_few
     return {"windows": list(map(asdict, windows)), "finding": finding}
 
 

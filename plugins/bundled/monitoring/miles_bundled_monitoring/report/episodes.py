@@ -32,6 +32,8 @@ class Episodes:
     def __init__(self, folder: Path, tokenizer: Any, content: Content, wanted_steps: set[int]) -> None:
         self._tokenizer, self._content = tokenizer, content
         self.have_tokens = False
+        # Evaluations log no ids, so they go by the samples.
+        self._unit = "token"
         self.rows_by_set: dict[str, int] = {}
         self.sources: list[dict[str, Any]] = []
         """Training is a source whose `set` is None, and each evaluation set is another."""
@@ -53,7 +55,8 @@ class Episodes:
         ranks = {entries[at]: rank for rank, at in extremes([entry.reward for entry in entries]).items()}
         groups = []
         for chosen, size in choose_groups(entries, _TRAINING_EPISODES if is_training else _EVALUATION_EPISODES):
-            group = self._group(log.row_at(chosen[0].places[0]), is_training) | {"size": size, "episodes": []}
+            group = self._group(log.row_at(chosen[0].places[0]), is_training)
+            group.update(size=size, episodes=[])
             for entry in chosen:
                 rows = map(log.row_at, entry.places)
                 episode = self._trained(rows, group) if is_training else self._evaluated(next(rows), group)
@@ -87,8 +90,9 @@ class Episodes:
                 continue
             tokens = self._tokens(row)
             self.have_tokens |= tokens.are_tokens
+            self._unit = "token" if self.have_tokens else "position"
             if index == 0:
-                episode |= self._result(row, group) | {"unit": "token" if tokens.are_tokens else "position"}
+                episode |= self._result(row, group)
                 if self._tokenizer is None or not tokens.are_tokens:
                     episode["response"] = self._response(row, [] if tokens.are_tokens else tokens.attachments)
             context = tokens.prompt()
@@ -104,7 +108,7 @@ class Episodes:
     def _evaluated(self, row: Row, group: dict[str, Any]) -> dict[str, Any]:
         attachments = [Attachment(**own) for own in row.get("attachments", ())]
         observed = [own for own in attachments if own.digest not in row["prompt"]]
-        episode = {"segments": [], "tokens": int(row["tokens"]), "segmentsLeftOut": 0, "unit": "token"}
+        episode = {"segments": [], "tokens": int(row["tokens"]), "segmentsLeftOut": 0}
         return episode | self._result(row, group) | {"response": self._response(row, observed)}
 
     def _response(self, row: Row, attachments: list[Attachment]) -> list[Part]:
@@ -120,6 +124,7 @@ class Episodes:
             messages = messages[shared:]
         return {
             "index": int(row["episode"]),
+            "unit": self._unit,
             "reward": None if row["reward"] is None else f"{row['reward']:.6g}",
             "terms": [f"{name} {value:.6g}" for name, value in row["reward_terms"].items()],
             "status": "forfeited" if row.get("forfeited") else str(row["status"]),

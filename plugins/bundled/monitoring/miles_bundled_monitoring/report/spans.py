@@ -41,7 +41,8 @@ class Tokens:
             raise ValueError("its response_ids, loss_mask and versions differ in length")
         self.are_tokens = bool(self._ids)
         """The positions of another kind of model have no ids."""
-        self._tokenizer, self._content = tokenizer if self.are_tokens else None, content
+        self._tokenizer: Any = tokenizer if self.are_tokens else None
+        self._content = content
         self.attachments = sorted((Attachment(**own) for own in sample.get("attachments", ())), key=lambda a: a.start)
         self._attached: list[Attachment | None] = [None] * (self._start + len(self._mask))
         self._later_tiles = set()

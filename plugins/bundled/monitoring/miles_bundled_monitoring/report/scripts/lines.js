@@ -42,7 +42,9 @@ function smoothed(line) {
       while (steps[start] < step - reach) start++;
       let [total, count] = [0, 0];
       for (let other = start; steps[other] <= step + reach; other++) {
-        if (values[other] !== null) [total, count] = [total + values[other], count + 1];
+        if (values[other] === null) continue;
+        total += values[other];
+        count++;
       }
       hasNeighbours ||= count > 1;
       return values[at] === null ? null : total / count;

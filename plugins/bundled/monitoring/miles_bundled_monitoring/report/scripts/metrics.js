@@ -27,8 +27,8 @@ const SECTIONS = [
       "train/train_rollout_logprob_abs_diff": "Mean gap on fresh tokens",
       "rollout/staleness_max": "Largest staleness in steps",
       "rollout/fully_async/avg_staleness": "Mean staleness in steps",
-      "train/tis_abs": "Importance weights' distance from 1",
-      "train/tis_clipfrac": "Share of importance weights cut",
+      "train/tis_abs": "Distance of TIS weights from 1",
+      "train/tis_clipfrac": "Share of TIS weights cut",
     },
   },
   {

@@ -70,8 +70,7 @@ function levelsOf(metric, lines, places) {
   return high < low ? [0, 1] : ticks(low, high, whole);
 }
 
-function stepToX(step) {
-  const [from, to] = stepRange();
+function stepToX(step, [from, to] = stepRange()) {
   return PLOT.left + ((PLOT.right - PLOT.left) * (Math.min(Math.max(step, from), to) - from)) / (to - from);
 }
 
@@ -81,7 +80,8 @@ function xToStep(x) {
 }
 
 function drawPlot(metric, lines) {
-  const [from, to] = stepRange();
+  const range = stepRange();
+  const [from, to] = range;
   const places = lines.map(placesInRange);
   const levels = levelsOf(metric, lines, places);
   const y = (value) => {
@@ -99,6 +99,6 @@ function drawPlot(metric, lines) {
       .filter((step) => from <= step && step <= to)
       .map((step) => svg("text", { x: stepToX(step), y: PLOT.bottom + 16, "text-anchor": "middle" }, number(step, 7))),
     lines.map(({ run }) => run.resumedAfter.filter((at) => from <= at && at < to).map((at) => resume(run, at + 0.5))),
-    lines.map((line, index) => drawLine(line, places[index], stepToX, y)),
+    lines.map((line, index) => drawLine(line, places[index], (step) => stepToX(step, range), y)),
   ];
 }

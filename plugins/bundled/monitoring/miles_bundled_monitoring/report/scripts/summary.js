@@ -4,7 +4,8 @@ const FINDINGS = {
   rose: "Rose",
   fell: "Fell",
   unclear: "No clear change",
-  "too few": "Too little data to tell",
+  "too few steps": "Too few steps to tell",
+  "too few rows": "Too few rows to tell",
   "not finite": "Not finite at the end",
 };
 const MOST_NAMED = 5;
@@ -49,7 +50,9 @@ function warningsView({ count, shown }) {
   if (!count) return false;
   const title = (shown.length < count ? `${shown.length} of ` : "") + counted(count, "warning");
   const list = folded(title, html("ul", {}, shown.map(item)));
-  return filled(list, { class: "note warnings", ...(count <= MOST_NAMED && { open: "" }) }, []);
+  // Unfolded, they would push the runs that are being compared apart.
+  list.open = allRuns.length === 1 && count <= MOST_NAMED;
+  return filled(list, { class: "note warnings" }, []);
 }
 
 function runSummary(run) {
@@ -61,9 +64,9 @@ function runSummary(run) {
   const seconds = sum(Object.values(run.seconds));
   const facts = [
     run.model,
-    run.plannedSteps ? `${run.step} of ${run.plannedSteps} steps` : counted(run.step, "step"),
+    run.plannedSteps ? `step ${run.step} of ${run.plannedSteps}` : counted(run.step, "step"),
     seconds > 0 && duration(seconds),
-    run.resumedAfter.length > 0 && `resumed after step ${run.resumedAfter.join(", ")}`,
+    run.resumedAfter.length > 0 && `resumed after step ${run.resumedAfter.join(", ")} (dashed in the charts)`,
   ];
   const name = html("label", {}, allRuns.length > 1 ? box : swatch(run.colour), html("b", {}, run.name));
   const notes = [...(run.step ? [] : ["No step has finished yet."]), ...run.notes];

@@ -2,16 +2,16 @@
 
 const ROWS_A_PAGE = 100;
 
-/** Opens the values of the steps in view, at the page that holds `step`. */
+/** Opens the values of the steps in view, at the rows around `step`. */
 function openValues(metric, lines, step) {
   const cells = lines.map((line) => new Map(placesInRange(line).map((at) => [line.steps[at], at])));
   const steps = stepsOf(cells.map((own) => ({ steps: [...own.keys()] })));
-  let start = ROWS_A_PAGE * Math.floor(nearest(steps, step) / ROWS_A_PAGE);
+  const within = (row) => Math.max(0, Math.min(row, steps.length - ROWS_A_PAGE));
+  let start = within(nearest(steps, step) - ROWS_A_PAGE / 2);
   const body = html("div");
   const place = html("span", { class: "quiet", role: "status" });
   const turn = (pages) => () => {
-    const next = start + pages * ROWS_A_PAGE;
-    if (next >= 0 && next < steps.length) start = next;
+    start = within(start + pages * ROWS_A_PAGE);
     draw();
   };
   const cell = (line, at) => {
