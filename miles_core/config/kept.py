@@ -37,7 +37,9 @@ def check_keeping_best(config: Config) -> None:
         if config.eval.interval is None:
             raise InputError("--keep-best chooses among the steps that are evaluated. Give --eval-interval.")
         if config.debug.rollout_only or config.train_only:
-            raise InputError("--keep-best needs checkpoints and evaluations. A run that only samples or trains lacks one.")
+            raise InputError(
+                "--keep-best needs checkpoints and evaluations. A run that only samples or trains lacks one."
+            )
 
 
 def step_folders(parent: Path) -> dict[int, Path]:

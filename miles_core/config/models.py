@@ -102,7 +102,9 @@ class EmaSettings:
         choices=("actor", "ema"),
     )
     decay_init: float = setting(0.001, "The decay in the flat steps.", minimum=0, maximum=1, only_if=_WITH_EMA)
-    decay_flat_steps: int = setting(0, "Steps at --ema-decay-init before the decay ramps up.", minimum=0, only_if=_WITH_EMA)
+    decay_flat_steps: int = setting(
+        0, "Steps at --ema-decay-init before the decay ramps up.", minimum=0, only_if=_WITH_EMA
+    )
     decay_ramp: float = setting(0.001, "Its rise per step after those, from 0.", minimum=0, only_if=_WITH_EMA)
     decay_max: float = setting(0.5, "Where the rise ends.", minimum=0, maximum=1, only_if=_WITH_EMA)
 

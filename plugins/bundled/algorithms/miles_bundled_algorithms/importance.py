@@ -35,7 +35,9 @@ def _token_means(sequences: Sequence[TrainingSequence], **columns: list[Tensor])
 class TisSettings:
     """The correction `tis`: the loss is weighted by the ratio exp(old log-prob - sampled log-prob), within bounds."""
 
-    enabled: bool = setting(False, "Use truncated importance sampling. Off-policy runs do by default.", flag="--use-tis")
+    enabled: bool = setting(
+        False, "Use truncated importance sampling. Off-policy runs do by default.", flag="--use-tis"
+    )
     level: str = setting("token", _LEVEL, choices=_LEVELS)
     mode: str | None = setting(
         None,
@@ -96,7 +98,9 @@ class ImportanceWeights:
 class RejectionSettings:
     """The correction `rejection`: tokens whose ratio is out of bounds get a weight of 0, and the rest 1."""
 
-    enabled: bool = setting(False, "Leave out what differs too much between engine and trainer.", flag="--use-rejection")
+    enabled: bool = setting(
+        False, "Leave out what differs too much between engine and trainer.", flag="--use-rejection"
+    )
     level: str = setting("token", _LEVEL, choices=_LEVELS)
     high: float | None = setting(None, "The upper bound. Unset: none.", above=0)
     low: float | None = setting(None, "The lower bound. Unset: 1 over the upper.", minimum=0)

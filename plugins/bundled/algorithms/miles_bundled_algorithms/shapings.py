@@ -68,7 +68,9 @@ class Distillation:
 class WhiteningSettings:
     """The shaping `whiten`: (advantage - mean) / sqrt(variance + 1e-8), over all trained tokens of the step."""
 
-    enabled: bool = setting(False, "Whiten the advantages of each step. REINFORCE++ does by default.", flag="--normalize-advantages")
+    enabled: bool = setting(
+        False, "Whiten the advantages of each step. REINFORCE++ does by default.", flag="--normalize-advantages"
+    )
 
 
 class Whitening:

@@ -5,6 +5,7 @@ import shutil
 
 from reports import add_blob, add_images, image_file
 from runs import Run, plugin, read_rows, small_run, write_rows
+from vision import make_vision_model
 
 import miles_core
 from miles_core import Generation
@@ -64,6 +65,16 @@ class RealRuns:
 
         self.images = Run(shutil.copytree(self.chat.folder, folder / "images"))
         _attach_images(self.images.folder)
+
+        for name, colour in (("red", RED), ("green", GREEN)):
+            (folder / f"{name}.png").write_bytes(image_file(colour))
+        rows = [{"prompt": [{"role": "user", "content": "Which?"}], "images": ["red.png", "green.png"]}]
+        seeing = {"model.path": make_vision_model(folder / "smolvlm", "smolvlm"), "rollout.batch_size": 1}
+        seeing |= {
+            "data.path": (path := write_rows(folder / "rows.jsonl", rows)),
+            "eval_sets.paths": {"own": str(path)},
+        }
+        self.vision = train("vision", seeing | {"train.steps": 1})
 
 
 def _attach_images(folder):

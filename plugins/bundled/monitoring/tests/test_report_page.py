@@ -205,6 +205,15 @@ def test_a_multi_turn_run(open_report, real):
     assert "[tool]42" in texts(episode, ".response .masked:visible")[0]
 
 
+def test_a_run_of_a_vision_model(open_report, real):
+    page = open_report(real.vision.folder)
+    for shown in ("Training", "Evaluation on own"):
+        page.select_option("#set", shown)
+        assert_colours(prompt := page.locator(".group .prompt").first, RED, GREEN)
+        assert "Which?" in prompt.inner_text()
+        assert "<image>" not in prompt.inner_text()
+
+
 def test_an_image_run(open_report, real, tmp_path):
     page = open_report(real.images.folder)
     group = page.locator(".group").first

@@ -11,7 +11,11 @@ from miles_core import Group, MilesError, Refusal, Rollouts, RunContext, describ
 class PartialSettings:
     """The schedule `partial`: as `sync`, but a step trains on the first groups to finish, and interrupts the rest."""
 
-    enabled: bool = setting(False, "Carry unfinished episodes into the next step. A round then defaults to twice the batch.", flag="--partial-rollout")
+    enabled: bool = setting(
+        False,
+        "Carry unfinished episodes into the next step. A round then defaults to twice the batch.",
+        flag="--partial-rollout",
+    )
 
 
 class PartialSchedule:
