@@ -1,5 +1,6 @@
 """Images in the model's chat format: from parts of messages to marks in the text, and from those to tokens."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -49,7 +50,7 @@ class ImageFormat:
         digests = digests_in(messages)
         token = self._processor.template_token if digests else None
         reserved = re.compile(f"{MARK.pattern}|{re.escape(token)}") if token else MARK
-        text = render([self._for_the_template(message, reserved) for message in messages])
+        text = MARK.sub(_broken, render([self._for_the_template(message, reserved) for message in messages]))
         if token is None:
             return text
         first, *pieces = text.split(token)
@@ -64,6 +65,9 @@ class ImageFormat:
         def as_text(text: str) -> dict[str, str]:
             return {"type": "text", "text": reserved.sub(_broken, text)}
 
+        if message.get("tool_calls") and reserved is not MARK:
+            calls = json.dumps(message["tool_calls"], ensure_ascii=False)
+            message = message | {"tool_calls": json.loads(reserved.sub(_broken, calls))}
         if isinstance(content := message.get("content"), str):
             return message | {"content": reserved.sub(_broken, content) if self._takes_strings else [as_text(content)]}
         if not isinstance(content, list):
