@@ -94,17 +94,10 @@ def test_an_engine_that_would_pass_over_them_is_refused(train, soft):
         train(soft, plugin("engine", ScriptedEngine()))
 
 
-def test_fine_tuning_refuses_them(train, soft):
-    with pytest.raises(InputError, match="has attachments, which fine-tuning does not take"):
-        train(
-            soft
-            | {
-                "loss.objective": "sft_loss",
-                "rollout.n_samples": 1,
-                "rollout.temperature": 1,
-                "rollout.schedule": "demonstrations",
-            }
-        )
+def test_fine_tuning_keeps_them(train, soft):
+    tuning = {"loss.objective": "sft_loss", "rollout.n_samples": 1, "rollout.temperature": 1, "train.steps": 1}
+    run = train(soft | tuning | {"rollout.schedule": "demonstrations"})
+    assert len({tuple(own["digest"] for own in sample["attachments"]) for sample in run.samples}) == 2
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,8 @@ class PolicyHandle(Sampler, Policy):
         segment.attachments += [own.shifted(segment.length) for own in attachments if own.stop <= len(token_ids)]
         segment.extend(token_ids, [0.0] * len(token_ids), [self.version] * len(token_ids), trained=False)
         episode.last_turn = episode.answer
-        episode.response += self.model.decode(token_ids)
+        attached = {place for own in attachments for place in range(own.start, own.stop)}
+        episode.response += self.model.decode([own for place, own in enumerate(token_ids) if place not in attached])
 
     def _check_tokens(self, prompt_ids: list[int], later_ids: list[int]) -> None:
         if not prompt_ids:

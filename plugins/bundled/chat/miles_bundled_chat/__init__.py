@@ -1,10 +1,13 @@
 """Conversations of several turns, and the episode `tools`, in which the model calls the user's functions."""
 
 from miles_bundled_chat.chat import Chat, ChatEnded, Chats, PromptTooLong, Reply
-from miles_bundled_chat.messages import Message, Tools, opening_of
+from miles_bundled_chat.chat_images import TakesNoImages
+from miles_bundled_chat.content import Content, Part, images_in, joined, shortened, text_of
+from miles_bundled_chat.messages import Message, Tools, add_for_the_user, opening_of
 from miles_bundled_chat.settings import ChatSettings, ToolSettings
 from miles_bundled_chat.terminal_chat import COMMAND
 from miles_bundled_chat.tool_episodes import ToolEpisodes
+from miles_bundled_chat.tool_results import content_of
 from miles_bundled_chat.toolbox import load_tools
 from miles_core import Command, Config, Provider, ToolCall, hookimpl
 
@@ -13,12 +16,21 @@ __all__ = [
     "ChatEnded",
     "ChatSettings",
     "Chats",
+    "Content",
     "Message",
+    "Part",
     "PromptTooLong",
     "Reply",
+    "TakesNoImages",
     "ToolCall",
     "Tools",
+    "add_for_the_user",
+    "content_of",
+    "images_in",
+    "joined",
     "opening_of",
+    "shortened",
+    "text_of",
 ]
 
 

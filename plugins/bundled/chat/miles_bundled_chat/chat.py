@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from miles_bundled_chat.chat_images import ChatImages
 from miles_bundled_chat.continuation import Written, continuation
 from miles_bundled_chat.fitting import PROBE_CALL, PROBE_TOOLS
 from miles_bundled_chat.messages import THINKING, Message, Tools, identity, normalised
@@ -64,6 +65,7 @@ class Chats:
         path = self.settings.tool_parser_path
         self._own_parser = load_function(path, "--chat-tool-parser-path") if path else None
         self._model, self._renderer, self._has_checked = context.model, context.renderer, False
+        self._context = context
         self.format = ChatFormat(context, context.flags.get("--apply-chat-template-kwargs") or {})
         if context.config.providers["renderer"] == ("chat_template",) and not context.model.tokenizer.chat_template:
             raise InputError(
@@ -92,7 +94,7 @@ class Chats:
         return ParsedReply(content, plain.thinking, calls)
 
     def start(self, episode: Episode, policy: Policy) -> "Chat":
-        return Chat(self, episode, policy)
+        return Chat(self, episode, policy, ChatImages(self._context))
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,8 @@ class _LastTurn:
 
 
 class Chat:
-    def __init__(self, chats: Chats, episode: Episode, policy: Policy) -> None:
-        self.turns = 0
+    def __init__(self, chats: Chats, episode: Episode, policy: Policy, images: ChatImages) -> None:
+        self.turns, self.images = 0, images
         self._chats, self._episode, self._policy = chats, episode, policy
         self._format = chats.format.with_arguments(episode.prompt.template_arguments)
         self._last: _LastTurn | None = None
@@ -127,6 +129,7 @@ class Chat:
         """Return the model's answer to the whole conversation so far, or raise `ChatEnded` at a cap.
 
         If `tools` is None, the model is shown the row's, and its calls of those stay in the reply's text.
+        An image is a part that holds it, such as `{"type": "image", "image": picture}`. A bad one raises `ImageError`.
         """
         episode, settings = self._episode, self._chats.settings
         if tools:
@@ -175,15 +178,18 @@ class Chat:
 
     def count(self, messages: Sequence[Message], tools: Tools | None = None) -> int:
         """Return the tokens of the conversation, as the template writes it."""
-        return len(self._format.tokens(self._format.text(normalised(messages), tools), is_start=True).token_ids)
+        return len(self._format.tokens(self._format.text(self._normalised(messages), tools), is_start=True).token_ids)
 
     def record(self, messages: Sequence[Message]) -> None:
         """Show rewards and metrics a conversation that ends in messages which the model has not answered."""
         self._noted(messages)
 
+    def _normalised(self, given: Sequence[Message]) -> list[Message]:
+        return normalised([own | {"content": self.images.stored(own.get("content") or "")} for own in given])
+
     def _noted(self, given: Sequence[Message]) -> tuple[list[Message], list[str]]:
         """Return the messages, with each echo of a reply as that was, and their identities."""
-        messages = normalised(given)
+        messages = self._normalised(given)
         identities = [identity(place, message) for place, message in enumerate(messages)]
         for message, key in zip(messages, identities, strict=True):
             if key in self._originals and THINKING in (original := self._originals[key][0]):

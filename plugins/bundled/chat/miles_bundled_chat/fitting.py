@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise, product
 from os.path import commonprefix
 
+from miles_bundled_vision import image_mark, image_part
+
+from miles_bundled_chat.content import Part, images_in, joined, text_of, text_part
 from miles_bundled_chat.messages import THINKING, Message, Tools, with_arguments
-from miles_core import MilesError, ParsedReply, ToolCall
+from miles_core import InputError, MilesError, ParsedReply, ToolCall
 
 PROBE_CALL = ToolCall("some_tool", {"some_argument": "some value"})
 _SCHEMA = {"type": "object", "properties": {"some_argument": {"type": "string", "description": "Any."}}}
@@ -66,6 +70,16 @@ class Fitting:
         return (self.writes_calls or self._shows_tools) and _RESULT["content"] in self._try([_ASKING, calling, _RESULT])
 
     @cached_property
+    def _shows_images_in_results(self) -> bool:
+        calling = _in_form(_CALLING, *self._call_form) if self._call_form else {"role": "assistant", "content": _SAID}
+        result = _RESULT | {"content": [text_part(_RESULT["content"]), image_part(digest := "0" * 64)]}
+        # The renderer raises this if the template has left the image out.
+        with suppress(InputError):
+            text = self._try([_ASKING, calling, result])
+            return image_mark(digest) in text and _RESULT["content"] in text
+        return False
+
+    @cached_property
     def _takes_system(self) -> bool:
         return _SAID in self._try([{"role": "system", "content": _SAID}, _ASKING], [])
 
@@ -92,6 +106,11 @@ class Fitting:
             messages = [_in_form(own, *form) if (form := self._call_form) else _calls_in_words(own) for own in messages]
         if any(own["role"] == "tool" for own in messages) and not self._writes_results:
             messages = _results_in_words(messages)
+        if (
+            any(own["role"] == "tool" and images_in(own["content"]) for own in messages)
+            and not self._shows_images_in_results
+        ):
+            messages = _images_after_results(messages)
         if tools and not self._shows_tools:
             return self._with_guide(messages, tools), []
         return messages, tools
@@ -106,10 +125,10 @@ class Fitting:
         example = self.rendered_call[1] if self.writes_calls else _IN_WORDS
         guide, (first, *rest) = f"You have these tools:\n{listed}\nTo call one, write {example}", messages
         if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
+            return [first | {"content": joined([first["content"], guide], "\n\n")}, *rest]
         if self._takes_system:
             return [{"role": "system", "content": guide}, *messages]
-        return [first | {"content": f"{guide}\n\n{first['content']}"}, *rest]
+        return [first | {"content": joined([guide, first["content"]], "\n\n")}, *rest]
 
 
 def _in_form(message: Message, as_text: bool, without_content: bool) -> Message:
@@ -122,7 +141,7 @@ def _in_form(message: Message, as_text: bool, without_content: bool) -> Message:
 
 def _calls_in_words(message: Message) -> Message:
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-    content = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    content = joined([message["content"], *(f"<tool_call>{call}</tool_call>" for call in calls)])
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
 
@@ -132,9 +151,26 @@ def _results_in_words(messages: list[Message]) -> list[Message]:
     for before, message in pairwise([{"role": None}, *messages]):
         roles = {before["role"], message["role"]}
         if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+            message = {"role": "user", "content": joined(["<tool_response>", message["content"], "</tool_response>"])}
         if "tool" in roles and roles <= {"tool", "user"}:
-            worded[-1] = worded[-1] | {"content": f"{worded[-1]['content']}\n{message['content']}"}
+            worded[-1] = worded[-1] | {"content": joined([worded[-1]["content"], message["content"]], "\n")}
         else:
             worded.append(message)
     return worded
+
+
+def _images_after_results(messages: list[Message]) -> list[Message]:
+    """The user shows them, in the turn after the last of the results."""
+    moved: list[Message] = []
+    waiting: list[Part] = []
+    for message in messages:
+        if message["role"] == "tool":
+            waiting += images_in(message["content"])
+            message = message | {"content": text_of(message["content"], "[image]")}
+        elif waiting and message["role"] == "user":
+            message, waiting = message | {"content": joined([waiting, message["content"]])}, []
+        elif waiting:
+            moved.append({"role": "user", "content": waiting})
+            waiting = []
+        moved.append(message)
+    return [*moved, {"role": "user", "content": waiting}] if waiting else moved

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from miles_bundled_vision import opening_with_images
+
+from miles_bundled_chat.content import Content, joined, with_text
 from miles_core import Episode
 
 Message = dict[str, Any]
@@ -15,12 +18,19 @@ THINKING = "reasoning_content"
 
 def opening_of(episode: Episode) -> list[Message]:
     """Return the row's messages, or its text as the user's turn."""
-    prompt = episode.prompt
-    return copy.deepcopy(prompt.messages) or [{"role": "user", "content": prompt.text}]
+    return copy.deepcopy(opening_with_images(episode.prompt))
+
+
+def add_for_the_user(messages: list[Message], content: Content) -> None:
+    """It joins a last turn of the user, since many templates refuse two of those in a row."""
+    if messages[-1]["role"] == "user":
+        messages[-1]["content"] = joined([messages[-1]["content"], content], "\n\n")
+    else:
+        messages.append({"role": "user", "content": content})
 
 
 def normalised(messages: Sequence[Message]) -> list[Message]:
-    """Make each content one text and each call's arguments an object, and give each result its tool's name."""
+    """Join each content's texts, make each call's arguments an object, and give each result its tool's name."""
     normal, names = list(map(_normalised, messages)), dict[Any, str]()
     for message in normal:
         names |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
@@ -32,9 +42,9 @@ def normalised(messages: Sequence[Message]) -> list[Message]:
 def _normalised(message: Message) -> Message:
     content = message.get("content") or ""
     if isinstance(content, list):
-        if any(part.get("type") != "text" for part in content):
-            raise ValueError("a message may hold only text")
-        content = "".join(part["text"] for part in content)
+        content = joined([content])
+        if message["role"] == "assistant" and not isinstance(content, str):
+            raise ValueError("a message of the assistant may hold only text")
     role = "system" if message["role"] == "developer" else message["role"]
     normal = {key: value for key, value in message.items() if value} | {"role": role, "content": content}
     if calls := message.get("tool_calls"):
@@ -65,4 +75,4 @@ def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
 def identity(place: int, message: Message) -> str:
     """An echo has that of its original, even if a client has dropped its thinking or changed its calls' ids."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return json.dumps([place, message["role"], message["content"].strip(), calls], sort_keys=True)
+    return json.dumps([place, message["role"], with_text(message["content"], str.strip), calls], sort_keys=True)

@@ -3,9 +3,10 @@
 import copy
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from miles_bundled_chat.content import with_text
 from miles_bundled_chat.fitting import Fitting
 from miles_bundled_chat.messages import Message, Tools
 from miles_core import Attachment, RunContext, Tokenized
@@ -65,5 +66,5 @@ class ChatFormat:
         """A program's output that spells a special token must not end its turn, or begin another's."""
         if message["role"] not in ("user", "tool"):
             return message
-        content = self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], message["content"])
-        return message | {"content": content}
+        broken = partial(self._special.sub, lambda match: match[0][0] + _BREAK + match[0][1:])
+        return message | {"content": with_text(message["content"], broken)}

@@ -4,11 +4,15 @@ import json
 import sys
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import ClassVar
 
 from loguru import logger
+from miles_bundled_vision import ImageError, image_mark, read_image, vision_settings
 
 from miles_bundled_chat.chat import Chats, PromptTooLong
+from miles_bundled_chat.chat_images import ChatImages, TakesNoImages
+from miles_bundled_chat.content import Part, images_in, joined, text_of
 from miles_bundled_chat.messages import Message
 from miles_bundled_chat.settings import ChatSettings, ToolSettings
 from miles_bundled_chat.tool_episodes import ToolEpisodes
@@ -26,7 +30,7 @@ from miles_core import (
     setting,
 )
 
-_CLEAR = "/clear"
+_CLEAR, _IMAGE = "/clear", "/image"
 
 
 @dataclass(frozen=True)
@@ -55,18 +59,31 @@ class _Talk:
         self.clear()
 
     def clear(self) -> None:
-        self._messages = self._opening
+        self._messages, self._images = self._opening, list[Part]()
+
+    def show(self, location: str) -> None:
+        """Add an image to the next line."""
+        try:
+            file = read_image(location, Path(), vision_settings(self._context.config))
+            self._images += images_in(ChatImages(self._context).stored([{"type": "image", "image": file}]))
+        except ImageError as error:
+            logger.warning("The image {!r} {}.", location, error)
+        except TakesNoImages as error:
+            logger.warning("{}", error)
 
     async def answer(self, line: str) -> Episode:
         """Each line is an episode of its own, so that the cap on tokens holds for each answer."""
+        images, self._images = self._images, []
         if self._chats is None:
-            episode = self._episode(Prompt(0, line, self._context.renderer.tokenize(line, is_start=True).token_ids))
+            text = "".join(image_mark(own["digest"]) for own in images) + line
+            tokens = self._context.renderer.tokenize(text, is_start=True)
+            episode = self._episode(Prompt(0, text, tokens.token_ids, attachments=tuple(tokens.attachments)))
             if len(episode.prompt.token_ids) >= self._context.model.context_length:
                 raise PromptTooLong(f"it has {len(episode.prompt.token_ids)} tokens")
             await self._policy.generate(episode)
             print(printable(episode.response), flush=True)
             return episode
-        messages = [*self._messages, {"role": "user", "content": line}]
+        messages = [*self._messages, {"role": "user", "content": joined([images, line])}]
         variables = dict(self._context.config.stored.get("data.chat_template_kwargs") or {})
         episode = self._episode(Prompt(0, line, [], messages=messages, template_arguments=variables))
         await (
@@ -86,7 +103,7 @@ class _Talk:
 
 def _shown(message: Message) -> str:
     if message["role"] != "assistant":
-        return f"[{message.get('name') or 'error'}: {message['content']}]"
+        return f"[{message.get('name') or 'error'}: {text_of(message['content'], '[image]')}]"
     thinking = [f"[thinking: {message['reasoning_content']}]"] if message.get("reasoning_content") else []
     called = (own["function"] for own in message.get("tool_calls", ()))
     calls = [f"[calls {own['name']} with {json.dumps(own['arguments'], ensure_ascii=False)}]" for own in called]
@@ -108,6 +125,8 @@ async def _talk(arguments: list[str], context: RunContext, policy: Policy) -> No
     while (line := await in_own_thread(_next_line)) is not None:
         if line.strip() == _CLEAR:
             talk.clear()
+        elif line.strip().partition(" ")[0] == _IMAGE:
+            talk.show(line.strip().removeprefix(_IMAGE).strip(" '\""))
         elif line.strip():
             try:
                 if (await talk.answer(line)).status == "truncated":

@@ -1,17 +1,19 @@
 """The episode `tools`: the model calls the user's functions until it answers without one."""
 
 import inspect
-import json
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
 from loguru import logger
+from miles_bundled_vision import ImageError, Images
 
 from miles_bundled_chat.chat import Chat, ChatEnded, Chats
-from miles_bundled_chat.messages import Message, opening_of
+from miles_bundled_chat.content import Content, shortened
+from miles_bundled_chat.messages import Message, add_for_the_user, opening_of
 from miles_bundled_chat.settings import ToolSettings
+from miles_bundled_chat.tool_results import content_of
 from miles_bundled_chat.toolbox import fault_of, load_tools
 from miles_core import (
     Episode,
@@ -31,6 +33,7 @@ class ToolEpisodes:
         self._settings, self._tools, self._chats = settings, load_tools(settings.functions), Chats(context)
         self._classes = list(dict.fromkeys(own.source for own in self._tools.values() if own.is_method))
         self._have_raised: set[str] = set()
+        self._images = Images(context)
         self._chats.check_calls()
 
     async def __call__(self, episode: Episode, policy: Policy) -> None:
@@ -40,8 +43,9 @@ class ToolEpisodes:
                 state = states[kind] = kind()
                 if hasattr(state, "close"):
                     stack.push_async_callback(lambda own: awaited(own.close()), state)
-                if hasattr(state, "reset") and (opening := await awaited(_reset(state, episode))):
-                    _add_for_the_user(messages, str(opening))
+                if hasattr(state, "reset") and (opening := await awaited(_reset(state, episode, self._images))):
+                    shown = content_of(opening)
+                    add_for_the_user(messages, str(opening) if isinstance(shown, str) else chat.images.stored(shown))
             # At a cap the episode is marked as truncated, and is graded like a reply that was cut off.
             with suppress(ChatEnded):
                 await self._converse(chat, messages, policy, states)
@@ -63,22 +67,25 @@ class ToolEpisodes:
             for call, sent in zip(reply.tool_calls, reply.message.get("tool_calls", ()), strict=True):
                 # Off the episode's clock, or many slow calls would be a way to avoid a verdict.
                 with policy.queueing():
-                    text, has_failed = await self._answer(call, states)
+                    content, has_failed = await self._answer(call, states, chat)
                 result = {
                     "role": "tool",
                     "tool_call_id": sent["id"],
                     "name": call.name,
-                    "content": self._shortened(text),
+                    "content": shortened(content, self._settings.max_result_chars),
                 }
                 messages.append(result | {"is_error": True} if has_failed else result)
 
-    async def _answer(self, call: ToolCall, states: dict[Any, Any]) -> tuple[str, bool]:
+    async def _answer(self, call: ToolCall, states: dict[Any, Any], chat: Chat) -> tuple[Content, bool]:
         if fault := fault_of(call, self._tools):
             return f"Error: {fault}.", True
         tool = self._tools[call.name]
         function = getattr(states[tool.source], call.name) if tool.is_method else tool.source
         try:
-            return await call_within(self._settings.timeout, partial(_text_of, function, tool.arguments(call))), False
+            content = await call_within(self._settings.timeout, partial(_result_of, function, tool.arguments(call)))
+            return chat.images.stored(content), False
+        except ImageError as error:
+            return f"Error: the image that {call.name} returned {error}.", True
         except (NoVerdict, MilesError):
             raise
         except Exception as error:
@@ -92,27 +99,16 @@ class ToolEpisodes:
                 )
             return redact(f"Error: {type(error).__name__}: {error}"), True
 
-    def _shortened(self, text: str) -> str:
-        half = self._settings.max_result_chars // 2
-        return text if len(text) <= self._settings.max_result_chars else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+async def _result_of(function: Callable[..., Any], arguments: dict[str, Any]) -> Content:
+    return content_of(await awaited(function(**arguments)))
 
 
-async def _text_of(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
-    result = await awaited(function(**arguments))
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-
-def _reset(state: Any, episode: Episode) -> Any:
-    """It takes what it needs of the row's metadata, its `label`, and a `seed` that the group shares."""
+def _reset(state: Any, episode: Episode, images: Images) -> Any:
+    """It takes what it needs of the row's metadata, its `label` and `images`, and a `seed` that the group shares."""
     offered = {"label": episode.label, "seed": episode.group_seed % 2**31} | episode.metadata
     parameters = inspect.signature(state.reset).parameters
+    if "images" in parameters and (episode.prompt.attachments or "images" not in offered):
+        offered["images"] = images.of(episode)
     takes_all = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
     return state.reset(**{name: value for name, value in offered.items() if takes_all or name in parameters})
-
-
-def _add_for_the_user(messages: list[Message], text: str) -> None:
-    # Many templates refuse two turns of the user in a row.
-    if messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
-        messages[-1]["content"] += f"\n\n{text}"
-    else:
-        messages.append({"role": "user", "content": text})

@@ -223,7 +223,7 @@ class Columns:
         for column in layout.media:
             if holds_something(row.fields[column]):
                 raise InputError(
-                    f"{row.origin} has {column!r}, but the model can be shown only text and images, and would "
+                    f"{row.origin} has {column!r}, but the model is shown only text and images, and would "
                     "train without it. If it is not for the model, move it into the row's metadata, or rename it."
                 )
         try:

@@ -123,7 +123,8 @@ def test_an_oddly_named_column_is_pointed_out_and_can_be_named(miles):
     assert (row["prompt"], row["metadata"]["image"]) == (image_mark(DIGEST_A) + "?", "debian")
     for keys, problem in ('{"image": "scna"}', "has 'scna'"), ('{"video": "scan"}', "only text and images"):
         result = miles("data", "set/odd.jsonl", "--multimodal-keys", keys)
-        assert result.status == 2 and problem in result.err
+        assert result.status == 2
+        assert problem in result.err
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,8 @@ def test_an_oddly_named_column_is_pointed_out_and_can_be_named(miles):
 def test_a_bad_image_is_an_error_with_its_row(miles, row, flags, problem):
     result = miles("data", write_rows(Path("set/rows.jsonl"), [{"prompt": "?"}, {"prompt": "?"} | row]), *flags)
     assert result.status == 2
-    assert "rows.jsonl, line 2" in result.err and problem in result.err
+    assert "rows.jsonl, line 2" in result.err
+    assert problem in result.err
 
 
 def test_verls_parquet_leaves_no_bytes_in_the_prompt(source_of):
@@ -251,8 +253,10 @@ def test_a_url_is_fetched_only_if_allowed(miles, server, monkeypatch):
     def run(name, *flags):
         return miles("data", write_rows(Path("rows.jsonl"), [{"prompt": "?", "image": f"{server[0]}/{name}"}]), *flags)
 
-    assert "fetched only with --image-allow-urls" in run("a.png").err and server[1] == []
-    assert DIGEST_A in run("a é.png", "--image-allow-urls").out and server[1] == ["/a%20%C3%A9.png"]
+    assert "fetched only with --image-allow-urls" in run("a.png").err
+    assert server[1] == []
+    assert DIGEST_A in run("a é.png", "--image-allow-urls").out
+    assert server[1] == ["/a%20%C3%A9.png"]
     assert "cannot be fetched: HTTP Error 404" in run("gone.png", "--image-allow-urls").err
     assert "has more than" in run("endless.png", "--image-allow-urls", "--image-file-limit-mib", 0.001).err
     monkeypatch.setattr(locations, "FETCH_SECONDS", 0.05)
@@ -292,11 +296,13 @@ def test_a_mix_trains_evaluates_and_replays_with_its_images(train, vision_model_
     held = hashlib.sha256(as_file(picture(5))).hexdigest()
     assert {own.name for own in Path("dumps/blobs").iterdir()} == {DIGEST_A, DIGEST_B, held}
     logged = [own.read_text() for own in (*run.folder.rglob("*.json*"), *Path("dumps").glob("*.jsonl"))]
-    assert logged and not any(BASE64_B[:80] in own for own in logged)
+    assert logged
+    assert not any(BASE64_B[:80] in own for own in logged)
     again = train(shared | {"debug.load_rollout_data": "dumps/{rollout_id}.jsonl"})
     first, second = (read_rows(own.folder / "metrics.jsonl") for own in (run, again))
     norms = [[row["train/grad_norm"] for row in rows if "train/grad_norm" in row] for rows in (first, second)]
-    assert norms[0] == pytest.approx(norms[1]) and norms[0][0] > 0
+    assert norms[0] == pytest.approx(norms[1])
+    assert norms[0][0] > 0
 
 
 @pytest.mark.integration
@@ -304,12 +310,8 @@ def test_the_fine_tuning_loss_is_that_of_plain_transformers(train, vision_model_
     turns = [said({"type": "image"}, "One?"), said("x", role="assistant"), said("Two?", {"type": "image"})]
     row = {"messages": [*turns, said("y", role="assistant")], "images": list(PICTURES)}
     changes = {"model.path": str(folder := vision_model_of("qwen3_vl")), "data.path": [row], "train.steps": 1}
-    changes |= {
-        "train.objective": "sft_loss",
-        "rollout.batch_size": 1,
-        "rollout.n_samples": 1,
-        "rollout.temperature": 1.0,
-    }
+    changes |= {"loss.objective": "sft_loss", "rollout.batch_size": 1}
+    changes |= dict.fromkeys(("rollout.n_samples", "rollout.temperature", "reward.type"))
     run = train(changes | {"dump.path": "dumps/{rollout_id}.jsonl"})
     (episode,) = read_rows(Path("dumps/0.jsonl"))[0]["episodes"]
     (own,) = episode["segments"]

@@ -2,7 +2,7 @@
 
 from miles_bundled_vision.embedded import embedded_image, image_source, is_image_file, is_picture
 from miles_bundled_vision.locations import check_header, is_url, read_image
-from miles_bundled_vision.parts import IMAGE, MARK, digests_in, image_mark, image_part
+from miles_bundled_vision.parts import IMAGE, MARK, digests_in, image_mark, image_part, opening_with_images
 from miles_bundled_vision.pictures import ImageError
 from miles_bundled_vision.processor import Processor, placeholder_ids
 from miles_bundled_vision.settings import VisionSettings, vision_settings
@@ -25,6 +25,7 @@ __all__ = [
     "is_image_file",
     "is_picture",
     "is_url",
+    "opening_with_images",
     "placeholder_ids",
     "read_image",
     "vision_settings",

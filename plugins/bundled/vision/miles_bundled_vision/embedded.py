@@ -46,7 +46,10 @@ def image_source(value: Any) -> bytes | str | None:
     if isinstance(value, str):
         return _decoded(value) if _DATA_URL.match(value) or is_image_file(value) else value.strip() or None
     if is_picture(value):
-        return as_png(value)
+        try:
+            return as_png(value)
+        except (OSError, ValueError, SystemError) as error:
+            raise ImageError(f"is empty or damaged: {error}") from None
     if value is None or isinstance(value, bytes):
         return value
     raise ImageError(f"is {value!r:.80}, which is no path, URL or content of an image file")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from miles_bundled_vision.locations import check_file_size
-from miles_bundled_vision.parts import IMAGE, MARK, digests_in
+from miles_bundled_vision.parts import IMAGE, digests_in, opening_with_images
 from miles_bundled_vision.pictures import as_png, as_seen, opened, upright_size
 from miles_bundled_vision.settings import vision_settings
 from miles_core import Episode, RunContext
@@ -62,8 +63,29 @@ class Images:
             return upright_size(picture)
 
     def data_url(self, digest: str) -> str:
-        """Return what `open` gives as a PNG file in a data URL, for a server."""
-        return f"data:image/png;base64,{base64.b64encode(as_png(self.open(digest))).decode()}"
+        """Return a data URL for a server, which shows what `open` gives. A plain PNG or JPEG file stays as it is."""
+        with opened(content := self._context.blobs.get(digest)) as picture:
+            kind = str(picture.format).lower()
+            if (
+                kind not in ("png", "jpeg")
+                or picture.mode != "RGB"
+                or picture.has_transparency_data
+                or picture.getexif()
+            ):
+                kind, content = "png", as_png(picture)
+        return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+    def for_a_server(self, messages: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the messages with each image as OpenAI's `image_url` part."""
+
+        def sent(part: dict[str, Any]) -> dict[str, Any]:
+            is_image = part.get("type") == IMAGE
+            return {"type": "image_url", "image_url": {"url": self.data_url(part["digest"])}} if is_image else part
+
+        return [
+            own | {"content": list(map(sent, own["content"]))} if isinstance(own.get("content"), list) else own
+            for own in messages
+        ]
 
     def of(self, episode: Episode) -> list[Image]:
         """Return the images that the model saw in the episode's last segment, in order."""
@@ -74,4 +96,4 @@ def digests_of(episode: Episode) -> list[str]:
     """List the images of the episode's last segment. A prompt that `miles score` has not tokenised gives its own."""
     if (segment := episode.segments[-1]).prompt_ids or segment.attachments:
         return [own.digest for own in segment.attachments if own.kind == IMAGE]
-    return digests_in(episode.prompt.messages) if episode.prompt.messages else MARK.findall(episode.prompt.text)
+    return digests_in(opening_with_images(episode.prompt))

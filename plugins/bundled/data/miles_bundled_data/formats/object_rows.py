@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from miles_bundled_vision import embedded_image, is_image_file, is_picture
+from miles_bundled_vision import ImageError, embedded_image, is_image_file, is_picture
 
 from miles_bundled_data.formats.arrow_rows import BATCH_ROWS, arrow_rows
 from miles_bundled_data.formats.row import Row, check_text, is_too_deep, too_deep
@@ -55,8 +55,8 @@ def dict_rows(rows: Iterable[Any], name: str) -> Iterator[Row]:
             text = json.dumps(dict(fields), ensure_ascii=False, default=partial(_as_json, files))
         except RecursionError:
             raise too_deep(origin) from None
-        except OSError as error:
-            raise InputError(f"{origin} holds an image that is damaged: {error}.") from None
+        except ImageError as error:
+            raise InputError(f"{origin} holds an image that {error}.") from None
         except (TypeError, ValueError) as error:
             raise InputError(f"{origin} cannot be stored as JSON: {error}.") from None
         check_text(text, origin)
