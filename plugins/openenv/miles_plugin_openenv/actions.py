@@ -5,10 +5,11 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
-from miles_bundled_chat import Message, Reply, Tools
+from miles_bundled_chat import Content, Message, Reply, Tools, content_of, joined, shortened
 
 from miles_core import Episode, InputError, MilesError, load_function
 from miles_plugin_openenv.errors import ActionFailed, CapHit, Forfeit, InvalidAction, SandboxError
+from miles_plugin_openenv.observed_images import split_off_images
 from miles_plugin_openenv.session import LIST_TOOLS, RefusedAction, Session, Step
 from miles_plugin_openenv.settings import EnvironmentSettings
 
@@ -24,7 +25,7 @@ class Actions(ABC):
         self._settings = settings
         self._own_action = settings.action_path and load_function(settings.action_path, "--openenv-action-path")
         path = settings.observation_path
-        self._own_text = path and load_function(path, "--openenv-observation-path")
+        self._own_content = path and load_function(path, "--openenv-observation-path")
 
     def check_row(self, episode: Episode) -> None:  # noqa: B027
         """Before it gets a sandbox."""
@@ -35,8 +36,8 @@ class Actions(ABC):
     async def tools(self, session: Session) -> Tools:
         return []
 
-    def opening(self, session: Session) -> str:
-        return self._text(session.first.observation)
+    def opening(self, session: Session) -> Content:
+        return self._content(session.first.observation)
 
     @abstractmethod
     async def act(self, session: Session, reply: Reply) -> list[Message] | None:
@@ -45,20 +46,22 @@ class Actions(ABC):
     async def finish(self, session: Session) -> None:  # noqa: B027
         """It is called after the agent's last action, unless the environment is done."""
 
-    def _default_text(self, observation: dict[str, Any]) -> str:
+    def _default_content(self, observation: dict[str, Any]) -> Content:
         """Metadata is left out, as environments keep answers and diagnostics in it."""
+        observation, images = split_off_images(observation)
         shown = {key: value for key, value in observation.items() if key != "metadata" and value not in (None, "")}
-        return _as_text(*shown.values()) if len(shown) == 1 else _as_text(shown) if shown else ""
+        return joined([images, _as_text(*shown.values()) if len(shown) == 1 else _as_text(shown) if shown else ""])
 
-    def _text(self, observation: dict[str, Any]) -> str:
-        text = (self._own_text or self._default_text)(observation)
-        if not isinstance(text, str):
-            raise MilesError(f"--openenv-observation-path returned {text!r:.80}, not a text.")
-        return text
+    def _content(self, observation: dict[str, Any]) -> Content:
+        if not self._own_content:
+            return self._default_content(observation)
+        content = content_of(given := self._own_content(observation))
+        if isinstance(content, str) and not isinstance(given, str):
+            raise MilesError(f"--openenv-observation-path returned {given!r:.80}, not a text or images with texts.")
+        return content
 
-    def _answer(self, step: Step) -> str:
-        text, limit = self._text(step.observation) or "(no output)", self._settings.max_observation_chars
-        return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-(limit // 2) :]}"
+    def _answer(self, step: Step) -> Content:
+        return shortened(self._content(step.observation) or "(no output)", self._settings.max_observation_chars)
 
     def _custom_action(self, reply: Reply) -> dict[str, Any] | None:
         assert self._own_action
@@ -143,15 +146,21 @@ class ToolActions(Actions):
                 break
         return answers or None
 
-    def _default_text(self, observation: dict[str, Any]) -> str:
+    def _default_content(self, observation: dict[str, Any]) -> Content:
         if "tool_name" not in observation:
-            return super()._default_text(observation)
+            return super()._default_content(observation)
         if error := observation.get("error"):
             return f"Error: {error['message']}"
         result = observation.get("result")
         if isinstance(result, dict) and isinstance(result.get("content"), list):
-            return "\n".join(part.get("text", f"[{part.get('type')}]") for part in result["content"])
+            return joined(map(_of_mcp, result["content"]), "\n")
         return _as_text(result)
+
+
+def _of_mcp(part: dict[str, Any]) -> Content:
+    if part.get("type") == "image":
+        return [{"type": "image", "data": part.get("data")}]
+    return str(part.get("text", f"[{part.get('type')}]"))
 
 
 class TerminalActions(Actions):
@@ -185,7 +194,7 @@ class TerminalActions(Actions):
         if action.get("action_type") == "evaluate" and not is_verdict:
             raise SandboxError(f"the task's tests/test.sh gave no verdict. {error or info}")
 
-    def _default_text(self, observation: dict[str, Any]) -> str:
+    def _default_content(self, observation: dict[str, Any]) -> Content:
         status = (observation.get("info") or {}).get("exit_code")
         parts = [observation.get("output"), observation.get("error"), status and f"(exit status {status})"]
         return "\n".join(part.rstrip() for part in parts if part)

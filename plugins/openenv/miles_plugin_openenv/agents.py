@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from miles_bundled_chat import Chats, opening_of
+from miles_bundled_vision import Images
 
 from miles_core import (
     Episode,
@@ -84,11 +85,14 @@ class AgentEpisodes:
         self._function, self._takes = agent_function(settings, has_environment(context.config))
         self._is_inside, self._seconds = settings.command is not None, context.config.rollout.episode_timeout
         self._actions, self._chats = actions_for(context.config.section(EnvironmentSettings)), Chats(context)
+        self._images = Images(context)
         self._environments = (
             Environments(context, self._report, self._actions.check_step) if has_environment(context.config) else None
         )
 
     async def __call__(self, episode: Episode, policy: Policy) -> None:
+        if self._is_inside and episode.prompt.attachments:
+            raise InputError(f"Row {episode.prompt.row} has an image, but an agent's command is given only text.")
         clock = Clock(policy, self._seconds)
         chat, session = self._chats.start(episode, clock.policy), None
         with self._report.counting_failures(episode):
@@ -122,7 +126,7 @@ class AgentEpisodes:
         offered = {
             "base_url": endpoint.base_url,
             "api_key": endpoint.api_key,
-            "prompt": opening_of(episode),
+            "prompt": self._images.for_a_server(opening_of(episode)) if "prompt" in self._takes else None,
             "request_kwargs": endpoint.request_kwargs,
             "metadata": episode.metadata,
             "label": episode.label,

@@ -92,6 +92,10 @@ class Session(ABC):
         self.done, self.actions = step.done, self.actions + by_agent
         return step
 
+    def fail_by_observation(self, message: str) -> NoReturn:
+        """For the plugin: fail as the environment has shown something unusable, which an action can cause."""
+        self._blame(message)
+
     async def check_abandoned(self) -> None:
         """For the plugin: count a step that the agent gave up waiting for as having reached the cap on time."""
         if self._unanswered and self.fault is None:

@@ -89,7 +89,7 @@ class EnvironmentSettings:
         only_if=_WITHOUT_TOOLS,
     )
     observation_path: str | None = setting(
-        None, "`fn(observation)`, which returns the text for the model.", kind="dotted_path", only_if=_WITHOUT_AGENT
+        None, "`fn(observation)`, which returns the text or images to show.", kind="dotted_path", only_if=_WITHOUT_AGENT
     )
     max_observation_chars: int = setting(
         4000, "A longer answer to an action loses its middle.", minimum=20, only_if=_WITHOUT_AGENT

@@ -1,8 +1,9 @@
 """The episode `openenv`: the model and an environment take turns."""
 
-from miles_bundled_chat import Chat, ChatEnded, Chats, Message, opening_of
+from miles_bundled_chat import Chat, ChatEnded, Chats, Message, TakesNoImages, add_for_the_user, opening_of
+from miles_bundled_vision import ImageError
 
-from miles_core import Episode, Policy, RunContext
+from miles_core import Episode, InputError, Policy, RunContext
 from miles_plugin_openenv.actions import actions_for
 from miles_plugin_openenv.clock import Clock
 from miles_plugin_openenv.environments import Environments
@@ -44,17 +45,18 @@ class EnvironmentEpisodes:
                     await self._actions.finish(session)
         except Forfeit as forfeit:
             session.fault, ending = forfeit, forfeit.ending
+        except ImageError as error:
+            session.fail_by_observation(f"the environment gave an image that {error}")
+        except TakesNoImages as error:
+            raise InputError(f"{error} To show the environment as text, give --openenv-observation-path.") from None
         self._verdicts.give(episode, session, chat.turns if ending == "turns" else None)
         return ending
 
     async def _converse(self, chat: Chat, messages: list[Message], session: Session) -> str:
         """Play turns until the conversation ends, and return why it did."""
         tools = await self._actions.tools(session) or None
-        if (opening := self._actions.opening(session)) and _ends_in_users_text(messages):
-            # Many templates refuse two turns of the user in a row.
-            messages[-1]["content"] += f"\n\n{opening}"
-        elif opening:
-            messages.append({"role": "user", "content": opening})
+        if opening := self._actions.opening(session):
+            add_for_the_user(messages, chat.images.stored(opening))
         while not session.done:
             try:
                 reply = await chat.reply(messages, tools)
@@ -69,7 +71,7 @@ class EnvironmentEpisodes:
             except InvalidAction as error:
                 self._report.add_invalid_action(error)
                 answers = [{"role": "user", "content": str(error)}]
-            messages += [reply.message, *answers]
+            messages += [reply.message, *(own | {"content": chat.images.stored(own["content"])} for own in answers)]
             chat.record(messages)
         return "by_environment"
 
@@ -78,7 +80,3 @@ class EnvironmentEpisodes:
 
     async def close(self) -> None:
         await self._environments.pool.close()
-
-
-def _ends_in_users_text(messages: list[Message]) -> bool:
-    return bool(messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str))

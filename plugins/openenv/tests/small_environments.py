@@ -1,5 +1,6 @@
 """Real OpenEnv servers for the tests. As a script, it serves them all on the socket that it is given."""
 
+import base64
 import contextlib
 import io
 import os
@@ -12,7 +13,9 @@ sys.modules.setdefault("gradio", None)
 import uvicorn  # noqa: E402
 from fastapi import FastAPI  # noqa: E402
 from fastmcp import FastMCP  # noqa: E402
+from fastmcp.utilities.types import Image as McpImage  # noqa: E402
 from openenv.core import env_server as openenv  # noqa: E402
+from PIL import Image  # noqa: E402
 from pydantic import Field, field_validator  # noqa: E402
 
 counts = {"opened": 0, "closed": 0}
@@ -159,6 +162,45 @@ class Terminal(Adding):
         return Printed(output=f"ran {action.command}\n", info={"exit_code": int(action.command == "false")})
 
 
+def painted(colour):
+    Image.new("RGB", (32, 32), colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+class Seen(Heard):
+    screenshot: str | list = ""
+
+
+class Painting(Adding):
+    """Shows the colour that it is told, and repeats anything else."""
+
+    def reset(self, opening="Go.", **_):
+        file = painted("white")[: 60 if opening == "broken" else None]
+        return Seen(text=opening, screenshot=base64.b64encode(file).decode())
+
+    def step(self, action, **_):
+        shown = {
+            "red": "data:image/png;base64," + base64.b64encode(painted("red")).decode(),
+            "blue": [[[0, 0, 255]] * 32] * 32,
+            "broken": base64.b64encode(painted("red")[:60]).decode(),
+            "path": "secret.png",
+        }
+        message = action.message
+        return Seen(text=message, screenshot=shown.get(message, ""), reward=0.5, done=message == "stop")
+
+
+class Camera(Safe):
+    def __init__(self):
+        tools = FastMCP("camera")
+
+        @tools.tool
+        def paint(colour: str):
+            """Paints."""
+            return ["Here:", McpImage(data=painted(colour), format="png")]
+
+        openenv.MCPEnvironment.__init__(self, tools)
+
+
 python = openenv.create_fastapi_app(Python, Code, Heard)
 
 if __name__ == "__main__":
@@ -168,6 +210,11 @@ if __name__ == "__main__":
     app.mount("/terminal", openenv.create_fastapi_app(Terminal, Command, Printed, max_concurrent_envs=8))
     safe = openenv.create_fastapi_app(Safe, openenv.CallToolAction, openenv.CallToolObservation, max_concurrent_envs=8)
     app.mount("/safe", safe)
+    app.mount("/painting", openenv.create_fastapi_app(Painting, Say, Seen, max_concurrent_envs=8))
+    camera = openenv.create_fastapi_app(
+        Camera, openenv.CallToolAction, openenv.CallToolObservation, max_concurrent_envs=8
+    )
+    app.mount("/camera", camera)
     app.get("/counts")(lambda: counts)
     ping = float(sys.argv[2])
     config = uvicorn.Config(app, log_level="critical", ws_ping_interval=ping, ws_ping_timeout=5 * ping)

@@ -104,7 +104,7 @@ def test_an_unknown_path_is_told_what_is_served_and_is_no_refusal(talk):
         assert wire.endpoint.refusal is None
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
+AUDIO = [{"role": "user", "content": [{"type": "audio"}]}]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
             ({"messages": [{"role": "tool", "tool_call_id": ["c"]}]}, "messages[0]: tool_call_id must be a text"),
             ({"messages": [{"role": "assistant", "tool_calls": [{"id": {}}]}]}, "tool_calls[0]: id must be a text"),
             ({"messages": ["Hi"]}, "messages[0] must be an object"),
-            ({"messages": IMAGE}, "messages[0]: content of type 'image'"),
+            ({"messages": AUDIO}, "messages[0]: content of type 'audio'"),
             ({"tools": [FUNCTION]}, "tools[0]: function is missing"),
             ({"stop": [""]}, "stop must hold texts"),
             ({"stream": True, "stream_options": True}, "stream_options must be an object"),
@@ -132,7 +132,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
             ({"conversation": "c"}, "use previous_response_id"),
             ({"previous_response_id": "r"}, "previous_response_id='r' names no response"),
             ({"input": []}, "and not empty"),
-            ({"input": IMAGE}, "input[0]: content of type 'image'"),
+            ({"input": AUDIO}, "input[0]: content of type 'audio'"),
             ({"input": [{"id": "m"}]}, "input[0]: id='m' names no item"),
             ({"input": [*HI, {"type": "computer_call"}]}, "input[1]: an item of type 'computer_call'"),
             ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0]: call_id is missing"),
@@ -150,7 +150,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
             ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
             ({"messages": [*HI, {"role": "assistant", "content": "{"}]}, "cannot be prefilled"),
             ({"messages": [{"role": "tool", "content": "3"}]}, "messages[0]: role must be one of"),
-            ({"messages": IMAGE}, "messages[0]: content of type 'image'"),
+            ({"messages": AUDIO}, "messages[0]: content of type 'audio'"),
             ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]: a tool of type 'bash_20250124'"),
             ({"tools": [{"name": "add"}]}, "tools[0]: input_schema is missing"),
         ],

@@ -10,6 +10,7 @@ from miles_bundled_chat import Reply
 from miles_plugin_openenv.endpoint.api import MODEL, Json, Problem, Question, new_id, openai_error
 from miles_plugin_openenv.endpoint.conversation import Conversation
 from miles_plugin_openenv.endpoint.fields import (
+    content_in,
     inside,
     limit_in,
     objects,
@@ -87,12 +88,13 @@ class Completions:
 
 
 def _add_message(conversation: Conversation, message: Json) -> None:
-    role, text = role_in(message, "user", "assistant", "tool", "system", "developer"), text_in(message, "content")
+    role = role_in(message, "user", "assistant", "tool", "system", "developer")
+    content = text_in(message, "content") if role == "assistant" else content_in(message, "content")
     if role not in ("assistant", "tool"):
-        return conversation.tell(role, text)
+        return conversation.tell(role, content)
     optional(message, "tool_call_id", "")
     for place, call in enumerate(objects(message, "tool_calls")):
         with inside("tool_calls", place):
             optional(call, "id", "")
             required(required(call, "function", dict), "name", str)
-    conversation.messages.append(message | {"content": text})
+    conversation.messages.append(message | {"content": content})

@@ -1,6 +1,6 @@
 """Joining the items or blocks of a request into the messages and tools that a chat template takes."""
 
-from miles_bundled_chat import Message
+from miles_bundled_chat import Content, Message, images_in, joined
 
 from miles_plugin_openenv.endpoint.api import Json
 from miles_plugin_openenv.endpoint.fields import optional
@@ -13,28 +13,29 @@ class Conversation:
     def __init__(self) -> None:
         self.messages: list[Message] = []
 
-    def tell(self, role: str, text: str) -> None:
+    def tell(self, role: str, content: Content) -> None:
         """Add what the system or the user says.
 
         Many templates take one system message, at the start, and roles that alternate. So neighbours are joined, and
-        later instructions come from the user: moving them to the start would change the past.
+        later instructions come from the user: moving them to the start would change the past. So do images, for which
+        few templates have a place in a system message.
         """
         is_opening = all(message["role"] == "system" for message in self.messages)
-        role = "system" if role != "user" and is_opening else "user"
+        role = "system" if role != "user" and is_opening and not images_in(content) else "user"
         if self.messages and self.messages[-1]["role"] == role:
-            self.messages[-1]["content"] += f"\n\n{text}"
+            self.messages[-1]["content"] = joined([self.messages[-1]["content"], content], "\n\n")
         else:
-            self.messages.append({"role": role, "content": text})
+            self.messages.append({"role": role, "content": content})
 
     def begin_turn(self) -> Message:
         self.messages.append({"role": "assistant", "content": ""})
         return self.messages[-1]
 
-    def add_result(self, call_id: str, text: str, is_error: bool = False) -> None:
+    def add_result(self, call_id: str, content: Content, is_error: bool = False) -> None:
         # Otherwise a client that expects a server to remember its past would be answered as if it had none.
         if not any(call["id"] == call_id for turn in reversed(self.messages) for call in turn.get("tool_calls", ())):
             raise ValueError(f"the result for {call_id!r:.80} follows no tool call with that id")
-        result: Message = {"role": "tool", "tool_call_id": call_id, "content": text}
+        result: Message = {"role": "tool", "tool_call_id": call_id, "content": content}
         self.messages.append(result | {"is_error": True} if is_error else result)
 
 

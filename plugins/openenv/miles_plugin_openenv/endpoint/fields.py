@@ -4,10 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from miles_bundled_chat import Content, joined
+from miles_bundled_vision import ImageError, embedded_image
+
 from miles_plugin_openenv.endpoint.api import Json
 
 T = TypeVar("T")
 _KINDS: dict[type, str] = {str: "a text", list: "a list", dict: "an object", bool: "true or false"}
+_IMAGE_PARTS = ("image_url", "input_image", "image")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
@@ -50,8 +54,29 @@ def text_in(owner: Json, name: str) -> str:
 
 def text_of_part(part: Json) -> str:
     if part.get("type") not in _TEXT_PARTS:
-        raise ValueError(f"content of type {part.get('type')!r:.80} is not supported, as a message may hold only text")
+        raise ValueError(f"content of type {part.get('type')!r:.80} is not supported in this place")
     return required(part, "text", str)
+
+
+def content_in(owner: Json, name: str) -> Content:
+    """Return a field that is a text or a list of text and image parts."""
+    return content_of_parts(objects(owner, name)) if isinstance(owner.get(name), list) else optional(owner, name, "")
+
+
+def content_of_parts(parts: list[Json]) -> Content:
+    """Only an image's bytes are passed on, so that a request can name no file, URL or blob of the run."""
+    try:
+        return joined(
+            (
+                [{"type": "image", "image": embedded_image(own)}]
+                if own.get("type") in _IMAGE_PARTS
+                else text_of_part(own)
+                for own in parts
+            ),
+            "\n",
+        )
+    except ImageError as error:
+        raise ValueError(f"an image {error}") from None
 
 
 def role_in(message: Json, *roles: str) -> str:

@@ -10,6 +10,8 @@ from miles_bundled_chat import Message, Reply, Tools
 from miles_plugin_openenv.endpoint.api import MODEL, OVERFLOW, Json, Problem, Question, named_event, new_id
 from miles_plugin_openenv.endpoint.conversation import Conversation, add_call, add_text, function_tool, is_offered
 from miles_plugin_openenv.endpoint.fields import (
+    content_in,
+    content_of_parts,
     inside,
     limit_in,
     objects,
@@ -137,10 +139,10 @@ def _add_message(conversation: Conversation, message: Json) -> None:
     results = [block for block in blocks if block.get("type") == "tool_result"]
     for result in results:
         call_id, failed = required(result, "tool_use_id", str), optional(result, "is_error", False)
-        conversation.add_result(call_id, text_in(result, "content"), failed)
-    texts = [text_of_part(block) for block in blocks if block.get("type") != "tool_result"]
-    if texts or not results:
-        conversation.tell(role, "\n".join(texts))
+        conversation.add_result(call_id, content_in(result, "content"), failed)
+    others = [block for block in blocks if block.get("type") != "tool_result"]
+    if others or not results:
+        conversation.tell(role, content_of_parts(others))
 
 
 def _add_to_turn(turn: Message, block: Json) -> None:

@@ -9,6 +9,7 @@ from miles_bundled_chat import Message, Reply
 from miles_plugin_openenv.endpoint.api import MODEL, Json, Problem, Question, new_id, openai_error
 from miles_plugin_openenv.endpoint.conversation import Conversation, add_call, add_text
 from miles_plugin_openenv.endpoint.fields import (
+    content_in,
     inside,
     limit_in,
     objects,
@@ -110,11 +111,11 @@ class Responses:
                 raise ValueError(f"id={item_id!r:.80} names no item that this episode has stored")
             self._add_item(conversation, self._items[item_id])
         elif kind == "message":
-            role, text = role_in(item, "user", "assistant", "system", "developer"), text_in(item, "content")
+            role = role_in(item, "user", "assistant", "system", "developer")
             if role == "assistant":
-                add_text(_turn_for_text(conversation), "content", text)
+                add_text(_turn_for_text(conversation), "content", text_in(item, "content"))
             else:
-                conversation.tell(role, text)
+                conversation.tell(role, content_in(item, "content"))
         elif kind == "reasoning":
             thinking = text_in(item, "content") or text_in(item, "summary")
             add_text(_turn_for_text(conversation), "reasoning_content", thinking)
@@ -122,7 +123,7 @@ class Responses:
             call_id = required(item, "call_id", str)
             add_call(self._turn_for_call(conversation, call_id), call_id, *call_in(item))
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            conversation.add_result(required(item, "call_id", str), text_in(item, "output"))
+            conversation.add_result(required(item, "call_id", str), content_in(item, "output"))
         else:
             raise ValueError(f"an item of type {kind!r:.80} is not supported")
 

@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from aiohttp import web
-from miles_bundled_chat import Chat, ChatEnded, PromptTooLong
+from miles_bundled_chat import Chat, ChatEnded, PromptTooLong, TakesNoImages
+from miles_bundled_vision import ImageError
 
 from miles_core import MilesError, is_outage
 from miles_plugin_openenv.endpoint.api import MODEL, OVERFLOW, Api, Json, Problem
@@ -122,6 +123,10 @@ class Endpoint:
         except ChatEnded as end:
             self.cap, self.refusal = end.cap, None
             return Problem(400, OVERFLOW if end.cap == "context" else "episode_ended", str(end))
+        except (ImageError, TakesNoImages) as error:
+            # The model may have had its agent open any file, which must not end the run.
+            self.refusal = _as_a_sentence(error)
+            return Problem(400, "invalid_request", self.refusal)
         except Exception as error:
             if isinstance(error, MilesError) or is_outage(error):
                 if not self.failure.done():
@@ -142,8 +147,12 @@ class Endpoint:
             question = api.question(await _body_of(request))
             count = self._chat.count(question.messages, question.tools)
         except Exception as error:
-            return Problem(400, "invalid_request", str(error))
+            return Problem(400, "invalid_request", _as_a_sentence(error))
         return web.json_response({**fields, "input_tokens": count})
+
+
+def _as_a_sentence(error: Exception) -> str:
+    return f"an image {error}" if isinstance(error, ImageError) else str(error)
 
 
 async def _body_of(request: web.Request) -> Json:
