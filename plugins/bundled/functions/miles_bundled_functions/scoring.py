@@ -3,10 +3,12 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from miles_bundled_graders import EntrySettings
 from miles_bundled_schedules import no_failures, nonzero_std
+from miles_bundled_vision import Images, digests_of
 
 from miles_bundled_functions.user_function import Arguments, Signature
 from miles_core import Config, Episode, Filter, Group, InputError, Refusal, RunContext, awaited, setting
@@ -50,7 +52,9 @@ class Sample:
         ABORTED = "aborted"
         FAILED = "failed"
 
-    def __init__(self, episode: Episode, group_size: int) -> None:
+    def __init__(self, episode: Episode, group_size: int, images: Images) -> None:
+        # A sample of text holds nothing of the run, so that it stays cheap to pickle.
+        self._open_images = partial(images.of, episode) if digests_of(episode) else None
         segment = episode.segments[-1]
         self.prompt, self.label, self.metadata = episode.prompt.text, episode.label, episode.metadata
         self.response, self.reward, self.status = episode.response, episode.reward, self.Status(episode.status)
@@ -64,6 +68,11 @@ class Sample:
         if episode.reward is not None:
             self.reward = episode.metadata.get(_WHOLE_RESULT, episode.reward)
 
+    @cached_property
+    def multimodal_inputs(self) -> dict[str, Any] | None:
+        """It holds the Pillow images that the model saw, which are opened only now."""
+        return {"images": self._open_images(), "videos": None} if self._open_images else None
+
     def get_reward_value(self, args: Arguments) -> float | None:
         return self._reward_value
 
@@ -73,18 +82,22 @@ class Sample:
         super().__setattr__(name, value)
 
 
+def _sample_maker(context: RunContext) -> Callable[[Episode], Sample]:
+    return partial(Sample, group_size=context.config.rollout.n_samples, images=Images(context))
+
+
 class CustomReward:
     def __init__(self, settings: CustomRewardSettings, context: RunContext) -> None:
         self._function, self._entry = _REWARD.bind(settings.path, context), context.config.section(EntrySettings)
-        self._group_size = context.config.rollout.n_samples
+        self._sample = _sample_maker(context)
         if settings.by_group:
             self.score_group = self._score_group
 
     async def __call__(self, episode: Episode) -> Any:
-        return self._pick(episode, await awaited(self._function(Sample(episode, self._group_size))))
+        return self._pick(episode, await awaited(self._function(self._sample(episode))))
 
     async def _score_group(self, episodes: Sequence[Episode]) -> Any:
-        samples = [Sample(episode, self._group_size) for episode in episodes]
+        samples = list(map(self._sample, episodes))
         given = list(samples)
         results = await awaited(self._function(given))
         if isinstance(results, Mapping | Set):
@@ -102,10 +115,10 @@ class CustomReward:
 def custom_filter(settings: CustomFilterSettings, context: RunContext) -> Filter:
     if own := _own_version_of(settings.path):
         return own
-    function, size = _FILTER.bind(settings.path, context), context.config.rollout.n_samples
+    function, sample = _FILTER.bind(settings.path, context), _sample_maker(context)
 
     async def judge(group: Group) -> Refusal | None:
-        result = await awaited(function([Sample(episode, size) for episode in group.scored]))
+        result = await awaited(function(list(map(sample, group.scored))))
         if isinstance(result, Refusal):
             return result
         keep, reason = getattr(result, "keep", result), getattr(result, "reason", None)

@@ -5,10 +5,12 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from miles_bundled_data import ORIGINAL
+from miles_bundled_vision import IMAGE, Images, digests_of, image_part
 
 from miles_core import Config, Episode, InputError, Prompt, Provider, RunContext, awaited, load_function, setting
 
@@ -87,6 +89,21 @@ def _messages_after_the_prompt(episode: Episode) -> list[dict[str, Any]]:
     return messages[replies[min(examples, len(replies) - 1)] : replies[-1] + 1] if replies else []
 
 
+def _with_pictures(arguments: dict[str, Any], picture: Callable[[str], Any]) -> dict[str, Any]:
+    """Replace digests by Pillow images: bare in a column, and as `{"type": "image", "image": ...}` in a message."""
+
+    def opened(value: Any, is_in_a_message: bool) -> Any:
+        if isinstance(value, list):
+            return [opened(own, is_in_a_message) for own in value]
+        if not isinstance(value, dict):
+            return value
+        if value.keys() == {"type", "digest"} and value["type"] == IMAGE:
+            return {"type": IMAGE, IMAGE: picture(value["digest"])} if is_in_a_message else picture(value["digest"])
+        return {key: opened(own, "role" in value) for key, own in value.items()}
+
+    return {name: own if name == "completion_ids" else opened(own, False) for name, own in arguments.items()}
+
+
 class TrlRewards:
     """As in TRL, a None leaves one function out of an episode's sum. If all say None, there is no verdict."""
 
@@ -94,6 +111,7 @@ class TrlRewards:
 
     def __init__(self, settings: TrlSettings, context: RunContext) -> None:
         self._functions, self._steps = _load(settings), context.config.train.steps
+        self._images = Images(context)
         self._with_tools = context.config.providers.get("episode") == ("tools",)
         for function in self._functions:
             if "completion_ids" in function.required and context.config.model.path is None:
@@ -104,7 +122,7 @@ class TrlRewards:
     def check_prompt(self, prompt: Prompt) -> None:
         columns = _original(prompt)[1]
         for function in self._functions:
-            if missing := function.required.difference(columns, ALWAYS_PASSED, _FROM_THE_TRAINER):
+            if missing := function.required.difference(columns, ALWAYS_PASSED, _FROM_THE_TRAINER, ["images"]):
                 if "environments" in missing:
                     raise ValueError(f"{function.name} takes environments. Score in get_reward() of the --tools class.")
                 raise ValueError(f"{function.name} takes the column {min(missing)!r}. It has: {', '.join(columns)}.")
@@ -112,10 +130,14 @@ class TrlRewards:
     async def score_group(self, episodes: Sequence[Episode]) -> list[float | None]:
         totals: list[float | None] = [None] * len(episodes)
         gave_nan: set[int] = set()
+        opened = cache(self._images.open)
         for function in self._functions:
             arguments = self._arguments(episodes)
+            if "images" in (function.accepted or function.required) and "images" not in arguments:
+                arguments["images"] = [list(map(image_part, digests_of(episode))) for episode in episodes]
             if function.accepted is not None:
                 arguments = {name: value for name, value in arguments.items() if name in function.accepted}
+            arguments = _with_pictures(arguments, cache(lambda digest: opened(digest).copy()))
             results = await awaited(function.call(**arguments))
             if isinstance(results, Mapping | Set | str) or not hasattr(results, "__iter__"):
                 raise TypeError(f"{function.name} returned {results!r:.80}, not a list with a reward per completion")

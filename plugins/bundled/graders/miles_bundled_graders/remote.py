@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from miles_bundled_vision import Images, digests_of
+
 from miles_bundled_graders.entries import EntrySettings
 from miles_bundled_graders.servers import Server, Unusable, check_address
 from miles_core import Episode, InputError, RunContext, setting
@@ -30,7 +32,7 @@ class RemoteSettings:
 
 class RemoteReward:
     def __init__(self, settings: RemoteSettings, context: RunContext) -> None:
-        self._entry = context.config.section(EntrySettings)
+        self._entry, self._images = context.config.section(EntrySettings), Images(context)
         self._server = Server(
             settings.url or "",
             settings.token_variable,
@@ -43,7 +45,8 @@ class RemoteReward:
     async def __call__(self, episode: Episode) -> float | None:
         texts = {"prompt": episode.prompt.text, "response": episode.response, "answer": episode.answer}
         chat = {"messages": episode.conversation} if episode.conversation else {}
-        return await self._server.grade(texts | {"label": episode.label} | chat)
+        images = {"images": list(map(self._images.data_url, digests))} if (digests := digests_of(episode)) else {}
+        return await self._server.grade(texts | {"label": episode.label} | chat | images)
 
     def _verdict(self, result: Any) -> float | None:
         if isinstance(result, dict) and self._entry.key not in result:

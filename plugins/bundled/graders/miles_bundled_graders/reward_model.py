@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from miles_bundled_data import Chat, plain_text
+from miles_bundled_vision import digests_in, opening_with_images
 
 from miles_core import Episode, InputError, NoVerdict, Prompt, RunContext, loading_model, position_limit, setting
 
@@ -59,6 +60,8 @@ class RewardModel:
         self._thread = ThreadPoolExecutor(1, "reward-model")
 
     def check_prompt(self, prompt: Prompt) -> None:
+        if digests_in(opening_with_images(prompt)):
+            raise ValueError("it has an image, and a reward model reads only text. The reward judge takes images.")
         # A token holds at least a byte, so most rows need no tokenising.
         if len(plain_text(prompt.messages or prompt.text).encode()) > self._limit // 2:
             self._question(prompt)

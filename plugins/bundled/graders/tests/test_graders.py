@@ -16,6 +16,7 @@ from miles_bundled_graders.coin import deterministic_random
 from miles_bundled_graders.overlap import WordOverlap
 from reward_server import reward_server
 from runs import episode_of, read_rows, write_rows
+from vision import picture
 
 import miles_core
 from miles_core import InputError, testing
@@ -288,6 +289,13 @@ def test_a_reward_model_that_fails_gives_no_verdict_unless_the_answer_made_it(
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi", "response": "x" * length} for length in (1, 30)])
     result = miles("score", "rows.jsonl", "--reward-model", "judge")
     assert [json.loads(line)["reward"] for line in result.out.splitlines()] == rewards
+
+
+def test_a_reward_model_refuses_a_row_with_an_image(miles, tmp_path):
+    classifier("judge")
+    picture(0).save("a.png")
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi", "image": "a.png", "response": "x"}])
+    assert "a reward model reads only text" in miles("score", "rows.jsonl", "--reward-model", "judge").err
 
 
 def test_a_reward_model_without_a_template_reads_the_plain_text(scored):

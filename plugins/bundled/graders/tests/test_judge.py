@@ -1,6 +1,7 @@
 """What the judge is shown, which of its words count, and who is blamed when it fails."""
 
 import asyncio
+import base64
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from pathlib import Path
 import pytest
 from miles_bundled_graders import servers
 from miles_bundled_graders.judge.case import Case
+from PIL import Image
 from runs import read_rows, write_rows
 
 from miles_core import Group, InputError, testing
@@ -357,3 +359,24 @@ def test_a_real_server_judges_refuses_a_long_reply_and_goes_away(grade):
     assert "answered 400" in episodes[2].error
     assert "cut off" in cut_off.error
     assert outcomes(grade("It is 4.", changes=changes)) == [None]
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Is <image> red?", [{"role": "user", "content": "Is <image> red?"}]], ids=["text", "chat"]
+)
+def test_the_judge_is_sent_each_image_in_its_place(server, miles, prompt):
+    def answer(request):
+        ending = shown(request) if isinstance(shown(request), str) else shown(request)[-1]["text"]
+        return SEVEN({"messages": [{"content": ending}]})
+
+    server.answer = answer
+    Image.new("RGB", (4, 4), "red").save("red.png")
+    rows = write_rows(Path("rows.jsonl"), [{"prompt": prompt, "image": "red.png", "response": "Yes."}])
+    words = ["score", rows, "--judge-url", server.url, "--judge-model", "wise", "--judge-rubric", "Be right."]
+    for more in [], ["--judge-without-images"]:
+        assert json.loads(miles(*words, *more).out)["reward"] == 0.7
+    (before, image, after), plain = map(shown, server.requests)
+    assert (before["text"][-12:], after["text"][:6]) == ("user ===\nIs ", " red?\n")
+    url = f"data:image/png;base64,{base64.b64encode(Path('red.png').read_bytes()).decode()}"
+    assert image == {"type": "image_url", "image_url": {"url": url}}
+    assert "Is [image] red?" in plain

@@ -1,10 +1,14 @@
 """What `remote_rm` sends, and how it tells a server's outage from a reply that breaks it."""
 
 import asyncio
+import base64
+import io
+from pathlib import Path
 
 import pytest
+from PIL import Image
 from reward_server import reward_server
-from runs import episode_of
+from runs import episode_of, write_rows
 
 from miles_core import Group, InputError
 from miles_core.driver.context import Context
@@ -97,3 +101,14 @@ def test_what_could_not_be_sent_is_refused_without_being_shown(plan_of, monkeypa
     with pytest.raises(InputError, match=problem) as refusal:
         plan_of({"remote_rm.url": "http://127.0.0.1/"} | changes)
     assert "pasted-token-1" not in str(refusal.value)
+
+
+def test_images_are_sent_as_the_model_saw_them(server, miles):
+    Image.new("LA", (4, 2), (0, 0)).save("clear.png")
+    rows = [{"prompt": "?", "image": "clear.png", "response": "a"}, {"prompt": "?", "response": "b"}]
+    assert miles("score", write_rows(Path("rows.jsonl"), rows), "--rm-url", server.url).status == 0
+    with_one, without = sorted(server.requests, key=lambda request: request["response"])
+    (url,) = with_one["images"]
+    sent = Image.open(io.BytesIO(base64.b64decode(url.removeprefix("data:image/png;base64,"))))
+    assert sent.getcolors() == [(8, (255, 255, 255))]
+    assert "images" not in without

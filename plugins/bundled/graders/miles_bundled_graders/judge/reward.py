@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from miles_bundled_vision import Images
+
 from miles_bundled_graders.judge.case import Case
 from miles_bundled_graders.judge.log import JudgeLog
 from miles_bundled_graders.judge.rubrics import rubric_of
@@ -40,6 +42,7 @@ class Judge:
         defaults = {name: value for name, value in FIELDS.items() if name not in settings.omit}
         self._fields = {"model": settings.model, **defaults, **settings.request}
         self._log = JudgeLog(settings.log, context.folder)
+        self._images = None if settings.without_images else Images(context)
         url = urlsplit(settings.url or "")
         self._server = Server(
             url._replace(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE).geturl(),
@@ -55,7 +58,7 @@ class Judge:
 
     async def __call__(self, episode: Episode) -> float:
         """A judge that answers without a score may have been led to, so that counts as a wrong answer."""
-        case = Case(episode, rubric_of(episode.prompt, self._rubric), self._max_score)
+        case = Case(episode, rubric_of(episode.prompt, self._rubric), self._max_score, self._images)
         said = await self._server.grade(self._fields | {"messages": case.messages})
         self._log.add(episode, said._asdict())
         if said.finish == "length":

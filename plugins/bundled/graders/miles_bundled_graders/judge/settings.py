@@ -27,6 +27,7 @@ class JudgeSettings:
     max_score: int = setting(10, "The judge scores from 0 to this. The reward is the score divided by it.", minimum=1)
     request: Mapping[str, object] = setting({}, "Fields of each request, on top of temperature 0 and max_tokens 4096.")
     omit: tuple[str, ...] = setting((), "Fields to leave out, for a server that refuses them.", choices=tuple(FIELDS))
+    without_images: bool = setting(False, "Write [image] for each image, for a judge that reads only text.")
     concurrency: int = setting(16, "Most requests at once.", minimum=1)
     log: str | None = setting(
         None,
