@@ -34,7 +34,7 @@ def colours(own, episode):
 
 def test_an_observations_image_is_shown_with_its_text(vision_model_of, url):
     picture(0).save("secret.png")
-    own = environment(vision_model_of("qwen3_vl"), f"{url}/painting", "red", "blue", "path", "data:image/png;,", "stop")
+    own = environment(vision_model_of("qwen3_vl"), f"{url}/painting", "red", "blue", "path", "stop")
     episode = own.play()
     assert colours(own, episode) == [(255, 255, 255), (255, 0, 0), (0, 0, 255)]
     assert "[assistant]red</s>[user]<soi>{32x32}<eoi>red[assistant]" in own.transcript(episode)

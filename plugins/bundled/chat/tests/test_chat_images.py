@@ -11,10 +11,11 @@ import pytest
 from miles_bundled_chat import Chats, opening_of
 from miles_bundled_vision import image_mark, image_part
 from PIL import Image
+from runs import plugin_with, read_rows
 from seeing import Seeing, shown, text
 from vision import as_file, picture
 
-from miles_core import InputError
+from miles_core import InputError, Provider
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Like many, it writes a result only as a text.
@@ -164,6 +165,23 @@ def test_under_a_published_template_the_segment_is_what_the_whole_chat_would_be(
     assert spell(request.token_ids) == spell(whole.token_ids)
     assert [one.digest for one in request.attachments] == [one.digest for one in whole.attachments]
     assert own.transcript(episode).count("x64}") == 2
+
+
+@pytest.mark.integration
+def test_the_engine_and_the_trainer_agree_on_turns_with_images(train, vision_model_of):
+    def build(settings, context):
+        async def play(episode, policy):
+            chat, messages = Chats(context).start(episode, policy), opening_of(episode)
+            reply = await chat.reply(messages, max_tokens=3)
+            await chat.reply([*messages, reply.message, {"role": "user", "content": [shown(picture(episode.index))]}])
+
+        return play
+
+    rows = [{"prompt": [{"role": "user", "content": "Look."}], "image": picture(9 + row)} for row in range(2)]
+    changes = {"model.path": vision_model_of("qwen3_vl"), "data.path": rows, "train.steps": 1}
+    run = train(changes, plugin_with(miles_rollout=lambda: Provider("twice", build, slot="episode", default=True)))
+    assert [len(sample["attachments"]) for sample in run.samples] == [2] * 8
+    assert read_rows(run.folder / "metrics.jsonl")[-1]["train/train_rollout_logprob_max_diff"] < 2e-4
 
 
 def test_miles_chat_shows_an_image_with_the_next_line(miles, vision_model_of, monkeypatch):

@@ -190,6 +190,14 @@ def test_images_are_stored_only_when_their_row_is_drawn(source_of):
     assert [drawing.draw().row, drawing.draw().row, stored()] == [0, 0, {DIGEST_A}]
 
 
+def test_an_evaluation_sets_images_are_not_stored_at_the_start(context_of):
+    held = write_rows(Path("set/held.jsonl"), [{"prompt": "?", "image": "a.png", "label": "data:image/svg+xml,<svg/>"}])
+    (evaluator,) = context_of([{"prompt": "?"}], {"eval_sets.paths": {"held": str(held)}}).built("evaluator")
+    assert stored() == set()
+    (prompt,) = evaluator._sets["held"].to_play()
+    assert (stored(), prompt.label) == ({DIGEST_A}, "data:image/svg+xml,<svg/>")
+
+
 def test_rows_that_are_not_rendered_at_the_start_have_their_images_checked(source_of, model, monkeypatch):
     monkeypatch.setattr(source, "EAGER_ROWS", 1)
     rows = [{"prompt": "?"}, {"prompt": "?", "image": "a.png"}]
@@ -258,7 +266,7 @@ def test_a_url_is_fetched_only_if_allowed(miles, server, monkeypatch):
     assert DIGEST_A in run("a é.png", "--image-allow-urls").out
     assert server[1] == ["/a%20%C3%A9.png"]
     assert "cannot be fetched: HTTP Error 404" in run("gone.png", "--image-allow-urls").err
-    assert "has more than" in run("endless.png", "--image-allow-urls", "--image-file-limit-mib", 0.001).err
+    assert "above --image-file-limit-mib" in run("endless.png", "--image-allow-urls", "--image-file-limit-mib", 0.001).err
     monkeypatch.setattr(locations, "FETCH_SECONDS", 0.05)
     assert "was not fetched within" in run("endless.png", "--image-allow-urls").err
 

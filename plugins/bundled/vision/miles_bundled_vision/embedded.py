@@ -12,7 +12,7 @@ from miles_bundled_vision.pictures import ImageError, as_png
 _SIGNATURE = re.compile(
     rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\0\0\0\0|II\*\0|MM\0\*|\0...ftypavi[fs]", re.DOTALL
 )
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{32}")
+_BASE64 = re.compile(r"(?:data:[^,]{0,200};base64,)?([A-Za-z0-9+/]{32})")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 # In order of preference, as `datasets` keeps the name of a file beside its bytes.
 _HOLDING_BYTES = ("bytes", "base64", "data")
@@ -27,9 +27,8 @@ def is_picture(value: Any) -> bool:
 def is_image_file(value: Any) -> bool:
     """Say whether it is bytes, base64 or a data URL that begins as an image file does."""
     if isinstance(value, str):
-        if start := _BASE64.match(value):
-            return is_image_file(base64.b64decode(start[0]))
-        return value.startswith("data:image/")
+        start = _BASE64.match(value)
+        return start is not None and is_image_file(base64.b64decode(start[1]))
     return isinstance(value, bytes) and bool(_SIGNATURE.match(value))
 
 

@@ -23,7 +23,7 @@ def is_url(location: str) -> bool:
 
 def check_file_size(size: int, settings: VisionSettings) -> None:
     if size > settings.max_mib * 2**20:
-        raise ImageError(f"has more than the {settings.max_mib:g} MiB of --image-file-limit-mib")
+        raise ImageError(f"is a file above --image-file-limit-mib {settings.max_mib:g}")
 
 
 def read_image(location: str, folder: Path, settings: VisionSettings) -> bytes:

@@ -25,7 +25,8 @@ def parquet_rows(file: Any, path: str) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(file) as table:
+        # Otherwise a whole row group is read at once, which may be all of a dataset's images.
+        with pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
             # One row group at a time: Arrow cannot read nested columns into several chunks.
             size = _BATCH_ROWS_WITH_FILES if _has_bytes(table.schema_arrow) else BATCH_ROWS
             groups = (table.iter_batches(size, [n], use_threads=False) for n in range(table.num_row_groups))
