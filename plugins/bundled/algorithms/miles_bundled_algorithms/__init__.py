@@ -29,7 +29,7 @@ def _optional(slot: str, key: str, factory: Any, settings: type, help: str) -> P
 _GRPO = group_baselines.GroupRelative, group_baselines.GrpoSettings
 _PROVIDERS = [
     _advantage("grpo", *_GRPO, "The reward relative to its group."),
-    _advantage("gspo", *_GRPO, "The same, with one ratio for each sequence."),
+    _advantage("gspo", *_GRPO, "As grpo, with one ratio for each sequence."),
     _advantage("rloo", group_baselines.LeaveOneOut, None, "The reward less the mean of the group's others."),
     _advantage("reinforce_plus_plus", returns.ReinforcePlusPlus, returns.DiscountSettings, "The return, whitened."),
     _advantage(
@@ -133,7 +133,7 @@ def miles_check_config(config: Config) -> Iterator[str]:
         "--advantage-estimator gspo needs --ratio-level sequence, in --loss-type policy_loss or cispo.": (
             advantage == "gspo" and not (policy and policy.ratio_level == "sequence")
         ),
-        f"--kl-coef does not reach the advantage {advantage}. Use --use-kl-loss with --kl-loss-coef.": (
+        f"--kl-coef has no effect with the advantage {advantage}. Use --use-kl-loss with --kl-loss-coef.": (
             kl and kl.coef and advantage not in (*_WHITENED, "ppo")
         ),
         "--use-rollout-logprobs and --use-tis would correct twice. Keep one; --no-use-tis undoes a default.": (

@@ -266,7 +266,9 @@ def test_a_url_is_fetched_only_if_allowed(miles, server, monkeypatch):
     assert DIGEST_A in run("a é.png", "--image-allow-urls").out
     assert server[1] == ["/a%20%C3%A9.png"]
     assert "cannot be fetched: HTTP Error 404" in run("gone.png", "--image-allow-urls").err
-    assert "above --image-file-limit-mib" in run("endless.png", "--image-allow-urls", "--image-file-limit-mib", 0.001).err
+    assert (
+        "above --image-file-limit-mib" in run("endless.png", "--image-allow-urls", "--image-file-limit-mib", 0.001).err
+    )
     monkeypatch.setattr(locations, "FETCH_SECONDS", 0.05)
     assert "was not fetched within" in run("endless.png", "--image-allow-urls").err
 
