@@ -11,7 +11,7 @@ from miles_bundled_functions.scoring import CustomReward, CustomRewardSettings
 from miles_bundled_functions.trl_rewards import ALWAYS_PASSED, OneTrlReward, TrlSettings
 from miles_core import Episode, InputError, Provider, RunContext, load_function
 
-_FORMS = "fn(episode), fn(episode, images), TRL's fn(completions, **columns), or upstream's fn(args, sample)"
+_FORMS = "fn(episode), TRL's fn(completions, **columns), or upstream's fn(args, sample)"
 
 
 def _with_images(function: Callable[..., Any], context: RunContext) -> Callable[[Episode], Any]:
