@@ -23,16 +23,14 @@ from miles_core.plugins.discovery import PluginSet
         (["export"], "--output"),
         (["estimate"], "--hf-checkpoint"),
         (["report"], "--report-"),
-        (["data"], "--"),
-        (["chat"], "--"),
+        (["data"], "--hf-checkpoint"),
+        (["score"], "--rm-type"),
+        (["chat"], "--system"),
     ],
 )
 def test_help_shows_a_commands_own_flags_first(miles, words, first):
-    flags, keys = zip(
-        *re.findall(r"^  (--[\w-]+).*\[([\w.]+), default", miles(*words, "--help").out, re.M), strict=True
-    )
+    flags = re.findall(r"^  (--[\w-]+) ", miles(*words, "--help").out, re.M)
     assert flags[0].startswith(first)
-    assert keys[0].startswith({"data": "data.", "chat": "talk."}.get(words[0], ""))
     assert len(set(flags)) == len(flags)
 
 

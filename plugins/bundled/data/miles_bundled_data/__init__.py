@@ -68,6 +68,7 @@ def miles_commands() -> list[Command]:
             commands.show_data,
             arguments=("FILE",),
             reads=(DataSettings, VisionSettings),
+            main_flags=("--hf-checkpoint", "--apply-chat-template", "--input-key", "--label-key"),
             help="Print the prompt and label of each row, as training reads them.",
         ),
         Command(
@@ -76,6 +77,7 @@ def miles_commands() -> list[Command]:
             arguments=("FILE",),
             reads=(DataSettings, VisionSettings),
             scores=True,
+            main_flags=("--rm-type", "--custom-rm-path", "--reward-terms", "--label-key"),
             help="Grade rows that have a response and a label.",
         ),
     ]

@@ -209,7 +209,7 @@ def test_rows_that_are_not_rendered_at_the_start_have_their_images_checked(sourc
     monkeypatch.setattr(image_loading, "DECODED_BYTES", 0)
     for name, problem in ("gone.png", "not a file"), ("rows.jsonl", "not an image"), ("pictures/b é.jpg", "64 x 32"):
         with pytest.raises(InputError, match=f"line 3.*{problem}"):
-            source_of([*rows, {"prompt": "?", "image": name}], {"vision.max_pixels": 2000})
+            source_of([*rows, {"prompt": "?", "image": name}], {"vision.pixel_limit": 2000})
     drawing = source_of(cut_off)
     with pytest.raises(InputError, match="line 3: image 1 is damaged"):
         [drawing.draw() for _ in cut_off]

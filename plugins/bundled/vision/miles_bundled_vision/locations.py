@@ -22,8 +22,8 @@ def is_url(location: str) -> bool:
 
 
 def check_file_size(size: int, settings: VisionSettings) -> None:
-    if size > settings.max_mib * 2**20:
-        raise ImageError(f"is a file above --image-file-limit-mib {settings.max_mib:g}")
+    if size > settings.file_limit_mib * 2**20:
+        raise ImageError(f"is a file above --image-file-limit-mib {settings.file_limit_mib:g}")
 
 
 def read_image(location: str, folder: Path, settings: VisionSettings) -> bytes:
@@ -39,12 +39,12 @@ def check_header(source: bytes | str, folder: Path, settings: VisionSettings) ->
     """Find what is wrong with an image without decoding or fetching it."""
     if isinstance(source, bytes):
         check_file_size(len(source), settings)
-        with opened(source, settings.max_pixels):
+        with opened(source, settings.pixel_limit):
             return
     if is_url(source):
         _check_urls(settings)
         return
-    with _file(source, folder, settings) as file, opened(file, settings.max_pixels):
+    with _file(source, folder, settings) as file, opened(file, settings.pixel_limit):
         return
 
 
@@ -80,7 +80,7 @@ def _fetch(url: str, settings: VisionSettings) -> bytes:
     def download() -> None:
         try:
             with urlopen(quote(url, safe=string.punctuation), timeout=FETCH_SECONDS) as response:
-                outcome.set_result(response.read(int(settings.max_mib * 2**20) + 1))
+                outcome.set_result(response.read(int(settings.file_limit_mib * 2**20) + 1))
         except Exception as error:
             outcome.set_exception(error)
 

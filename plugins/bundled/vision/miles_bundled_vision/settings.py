@@ -20,8 +20,8 @@ class VisionSettings:
     )
     train_tower: bool = setting(False, "Train the vision tower and its projector too.", fixed=True)
     cache_gib: float = setting(2.0, "Host memory in which each process keeps the tower's outputs.", minimum=0)
-    max_pixels: int = setting(64_000_000, "A larger image is refused.", flag="--image-pixel-limit", minimum=1)
-    max_mib: float = setting(64.0, "A larger image file is refused.", flag="--image-file-limit-mib", above=0)
+    pixel_limit: int = setting(64_000_000, "A larger image is refused.", flag="--image-pixel-limit", minimum=1)
+    file_limit_mib: float = setting(64.0, "A larger image file is refused.", flag="--image-file-limit-mib", above=0)
     allow_urls: bool = setting(False, "Fetch the http and https URLs of the data's images.", flag="--image-allow-urls")
 
 

@@ -32,7 +32,7 @@ class Images:
         """Return the file's bytes, or raise `ImageError` if it is broken or past a limit."""
         content = image if isinstance(image, bytes) else as_png(image)
         check_file_size(len(content), self._settings)
-        with opened(content, self._settings.max_pixels) as picture:
+        with opened(content, self._settings.pixel_limit) as picture:
             picture.load()
         return content
 

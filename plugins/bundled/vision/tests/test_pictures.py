@@ -10,7 +10,7 @@ from miles_core.driver.context import Context
 
 @pytest.fixture
 def images(plan_of):
-    return Images(Context(plan_of({"vision.max_pixels": 10_000, "vision.max_mib": 0.1})))
+    return Images(Context(plan_of({"vision.pixel_limit": 10_000, "vision.file_limit_mib": 0.1})))
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
