@@ -54,7 +54,7 @@ def completion_script(shell: str, requested: list[str], other_commands: Mapping[
     return str(shtab.complete(parser, shell))
 
 
-def _add_flag(parser: argparse.ArgumentParser, setting: Setting, files: Mapping[str, str]) -> None:
+def _add_flag(parser: argparse.ArgumentParser, setting: Setting, files: object) -> None:
     help = setting.help.replace("%", "%%")
     if setting.is_switch:
         parser.add_argument(setting.flag, action="store_true", help=help)
