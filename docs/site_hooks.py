@@ -26,17 +26,17 @@ def _address(path: Path) -> str:
 
 
 def _target(page: Path, link: str) -> Path:
-    path = (page.parent / link).resolve()
-    path = path / "README.md" if path.is_dir() else path
-    if not path.is_file():
-        raise PluginError(f"{page.relative_to(ROOT)} links to {link}, which is no file, or a folder with no README.")
-    return path
+    if not (path := (page.parent / link).resolve()).exists():
+        raise PluginError(f"{page.relative_to(ROOT)} links to {link}, which does not exist.")
+    return path / "README.md" if (path / "README.md").is_file() else path
 
 
 def _content(path: Path) -> str | bytes:
     if path.suffix in (".md", *_PICTURES):
         return path.read_bytes()
-    return f"# {path.relative_to(ROOT).as_posix()}\n\n````{path.suffix[1:]}\n{path.read_text('utf-8')}````\n"
+    files = (own.relative_to(path) for own in sorted(path.rglob("*")) if own.is_file() and own.suffix != ".pyc")
+    text = "".join(f"{own}\n" for own in files) if path.is_dir() else path.read_text("utf-8")
+    return f"# {path.relative_to(ROOT).as_posix()}\n\n````{path.suffix[1:]}\n{text}````\n"
 
 
 def on_config(config: Any) -> None:
