@@ -102,6 +102,10 @@ class Processor:
         """Return the tensors that the model's `get_image_features` takes."""
         return {name: own for name, own in self._call(picture).items() if name not in _OF_THE_TEXT}
 
+    def unscaled_pixels(self, picture: Image) -> dict[str, Any]:
+        """Return them resized but still from 0 to 255, for an engine that does the rest. Any thread may call it."""
+        return dict(self._own.image_processor([picture], do_rescale=False, do_normalize=False, return_tensors="pt"))
+
 
 def _without_video(kind: Any) -> Any:
     """A video processor needs torchvision."""
