@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
+from miles_bundled_vision import IMAGE
+
 from miles_core import Config, KeptSets, Provider, RunContext, hookimpl
 from miles_plugin_sglang.installation import lacks
 from miles_plugin_sglang.settings import ROUTES, EvalServerSettings, ServerSettings, TransferSettings, check_settings
+from miles_plugin_sglang.vision import check_attachments
 
 MILES_API_VERSION = 1
 _TRANSPORTS = {
@@ -42,6 +45,8 @@ def miles_backend() -> Provider:
         reads=(EvalServerSettings,),
         default=True,
         lacks=lacks,
+        attachments=(IMAGE,),
+        check_attachments=check_attachments,
         records=(ROUTES, KeptSets.RECORD),
         records_unasked=_records_unasked,
         help="Launches SGLang servers, or attaches to running ones.",

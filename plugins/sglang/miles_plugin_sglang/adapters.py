@@ -17,12 +17,17 @@ _ATTENTION = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj")
 _FEED_FORWARD = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 # SGLang joins each of these into one layer, and needs factors for all of its parts.
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_TOWERS = {"visual", "vision_tower", "vision_model", "multi_modal_projector"}
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 def _kind(name: str) -> str:
     """Return the last part of the name of a tensor's layer."""
     return name.removesuffix(_A).removesuffix(_B).removesuffix(".weight").rpartition(".")[2]
+
+
+def _is_of_the_tower(name: str) -> bool:
+    return not _TOWERS.isdisjoint(name.split("."))
 
 
 def _joined(kind: str) -> str:
@@ -32,7 +37,7 @@ def _joined(kind: str) -> str:
 def adaptable(layout: Layout) -> list[str]:
     """Return the kinds of layer that a server adapts. Beside experts it would take feed-forward factors for theirs."""
     has_experts = any(".experts." in name for name in layout.shapes)
-    found = set(map(_kind, layout.shapes))
+    found = {_kind(name) for name in layout.shapes if not _is_of_the_tower(name)}
     return [kind for kind in (*_ATTENTION, *(() if has_experts else _FEED_FORWARD)) if kind in found]
 
 
@@ -49,6 +54,9 @@ def server_options(config: Config, layout: Layout) -> dict[str, object]:
 
 def what_stops(adapter: Mapping[str, Tensor], layout: Layout, rank: int, kinds: Collection[str]) -> str | None:
     """Say why a server with adapters of up to that rank, on those kinds of layer, cannot apply this one."""
+    if any(map(_is_of_the_tower, adapter)):
+        # It would take the factors of a tower's q_proj for those of the language layer with that number.
+        return "SGLang does not adapt a vision tower. Leave out --vision-train-tower."
     possible = adaptable(layout)
     if odd := [name for name in adapter if not name.endswith((_A, _B)) or _kind(name) not in possible]:
         advice = f" Use --target-modules {','.join(possible)}." if possible else ""

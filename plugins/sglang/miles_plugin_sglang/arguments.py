@@ -15,6 +15,7 @@ from miles_plugin_sglang.adapters import server_options
 from miles_plugin_sglang.layout import Layout
 from miles_plugin_sglang.settings import ROUTES, EvalServerSettings, ServerSettings, is_loopback
 from miles_plugin_sglang.starting_model import config_overrides
+from miles_plugin_sglang.vision import image_options
 
 # SGLang refuses prompts that reach into the last few positions of its context, so it is told of a longer one.
 _CONTEXT_MARGIN = 8
@@ -53,6 +54,7 @@ def launch_on(servers: int, python: str, model: str, context: RunContext, rank: 
         "trust-remote-code": config.model.trust_remote_code,
         "grammar-backend": "none",
         "log-level-http": "warning",
+        **image_options(context),
     }
     if context.model.context_length < _NO_CONTEXT_LIMIT:
         options["context-length"] = context.model.context_length + _CONTEXT_MARGIN

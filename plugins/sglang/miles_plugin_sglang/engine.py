@@ -15,9 +15,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from miles_core import Engine, Generation, GenerationRequest, InputError, MilesError, RunContext, capabilities
-from miles_plugin_sglang import adapters
+from miles_plugin_sglang import adapters, vision
 from miles_plugin_sglang.endpoint import Faltered, Overloaded, Refused, Unreachable
 from miles_plugin_sglang.fleet import Fleet
+from miles_plugin_sglang.image_files import ImageFiles
 from miles_plugin_sglang.kept import kept_in
 from miles_plugin_sglang.layout import Layout, weight_files
 from miles_plugin_sglang.origins import origins_of
@@ -26,7 +27,7 @@ from miles_plugin_sglang.sending import Failures, buckets, send_inline
 from miles_plugin_sglang.server import Receiver, Server
 from miles_plugin_sglang.settings import ROUTES, ServerSettings
 from miles_plugin_sglang.starting_model import architecture_of, starting_folder
-from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_request, generation_of, routes_in
+from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_request, generation_of, images_of, routes_in
 
 _BACK_OFF_SECONDS = 0.2
 _INLINE_BYTES = 64 * 2**20
@@ -50,6 +51,8 @@ class SGLangEngine(
         self._router, self._labels, self._version = Router(), Labels(), 0
         self._in_place = context.config.weights.pause_mode == "in_place"
         self._began_at = Recent[tuple[int, int]]()
+        self._files, self._tower_changes = ImageFiles(context), vision.tower_may_change(context.config)
+        self._has_sent_images = False
         self._start = Path(context.model.path)
         self._folder: Path | None = self._start
         """This is where the current weights are, until they come from the trainer."""
@@ -123,16 +126,26 @@ class SGLangEngine(
         if (room := min(request.sampling.max_tokens, server.context_length - len(request.token_ids))) <= 0:
             return Generation([], [], "length")
         request = dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, max_tokens=room))
+        if request.attachments:
+            vision.check_server(server.endpoint.url, server.info, self._config)
+            self._has_sent_images = True
         server.load += 1
         try:
             async with server.turns:
+                mark = self._files.mark
+                images = await self._files.urls(images_of(request)) if request.attachments else []
+                if mark != self._files.mark:
+                    raise Overloaded("its vision tower has been replaced")
                 if self._sends_adapter and self._is_paused:
                     raise Overloaded("its adapter is being replaced")
                 version = self._version
-                reply = await server.generate(body_of(request, server, self._cache_for(request)))
+                reply = await server.generate(body_of(request, server, self._cache_for(request), self._model, images))
         finally:
             server.load -= 1
         generation = generation_of(reply, request, self._labels, self._model)
+        if images and self._tower_changes and not self._in_place and set(generation.versions or ()) - {version}:
+            # It reached the server during an update, so the older tower's embeddings may have served it.
+            return Generation([], [], "interrupted")
         records = kept_in(reply, request, generation)
         if ROUTES in request.records and generation.token_ids:
             records[ROUTES] = routes_in(reply, request, len(generation.token_ids), self._route_shape)
@@ -165,7 +178,12 @@ class SGLangEngine(
             if self._config.offload.rollout:
                 await self._fleet.hold_back_starts()
             self._paused = self._fleet.up
-            await self._fleet.on_each(self._paused, lambda server: server.pause(self._config.weights.pause_mode))
+            await self._fleet.on_each(self._paused, lambda server: server.pause(self._pause_mode(server)))
+
+    def _pause_mode(self, server: Server) -> str:
+        """A retracted request would be computed again from the older tower's embeddings."""
+        mode = self._config.weights.pause_mode
+        return "abort" if mode == "retract" and self._tower_changes and self._has_sent_images and server.load else mode
 
     async def resume(self, version: int) -> None:
         await self._fleet.on_each(self._paused, Server.restore_memory)
@@ -180,6 +198,8 @@ class SGLangEngine(
         if not self._in_place:
             # The caches are empty, so this is the moment to spread the load anew.
             self._router = Router()
+        if self._tower_changes:
+            self._files.renew()
         self._version, self._is_paused, self._paused = version, False, []
         self._fleet.allow_starts()
 
@@ -256,6 +276,7 @@ class SGLangEngine(
     async def load_folder(self, folder: Path) -> None:
         async with self._switching:
             self._folder = _with_weights(folder)
+            self._files.renew()
             for server in self._fleet.up:
                 server.is_serving, server.holds = False, None
 

@@ -37,6 +37,8 @@ class Server:
         _refuse_unfit(endpoint.url, info)
         self.endpoint, self._interval = endpoint, settings.health_interval
         self.receiver = Receiver(uuid.uuid4().hex, endpoint, info["tp_size"], info["device"] == "cuda", is_launched)
+        self.info = info
+        """These are its options, as /server_info gives them."""
         self.context_length: int = info["max_req_input_len"]
         """Prompt and response have at most this many tokens. A prompt must be shorter than this."""
         self.overrides_config = info.get("json_model_override_args") not in (None, "{}")

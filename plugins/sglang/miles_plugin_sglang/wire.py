@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 import numpy
 
-from miles_core import Generation, GenerationRequest, KeptSets, MilesError, ModelInfo, Record
+from miles_core import Attachment, Generation, GenerationRequest, KeptSets, MilesError, ModelInfo, Record
 from miles_plugin_sglang.endpoint import Faltered, Overloaded, Refused
 from miles_plugin_sglang.server import Server
 from miles_plugin_sglang.settings import ROUTES
 
 # A publish waits for such requests, so a long reply is asked for in pieces.
 _TOKENS_WITH_ADAPTER = 256
+# SGLang adds it before the temperature and the softmax, and takes only finite numbers.
+_RULED_OUT = -1e9
 
 
 class ForeignWeights(Exception):
@@ -41,9 +43,25 @@ def check_request(request: GenerationRequest, model: ModelInfo) -> None:
         raise MilesError("a request has no tokens.")
     if strays := [token for token in (min(tokens), max(tokens)) if not 0 <= token < model.vocab_size]:
         raise MilesError(f"a request has the token id {strays[0]}, outside the vocabulary of {model.vocab_size}.")
+    if request.attachments and sum(map(_collapsed(request).count, model.placeholder_ids)) != len(request.attachments):
+        raise MilesError("a request has placeholder tokens that are not those of its images.")
 
 
-def body_of(request: GenerationRequest, server: Server, cache: str | None) -> dict[str, Any]:
+def _collapsed(request: GenerationRequest) -> list[int]:
+    """SGLang takes one placeholder for an image, and repeats it. Given them all, it would encode the text anew."""
+    tokens = list(request.token_ids)
+    for image in reversed(images_of(request)):
+        del tokens[image.start + 1 : image.stop]
+    return tokens
+
+
+def images_of(request: GenerationRequest) -> list[Attachment]:
+    return sorted(request.attachments, key=lambda own: own.start)
+
+
+def body_of(
+    request: GenerationRequest, server: Server, cache: str | None, model: ModelInfo, images: list[str]
+) -> dict[str, Any]:
     sampling = request.sampling
     parameters = {
         "max_new_tokens": min(sampling.max_tokens, _TOKENS_WITH_ADAPTER) if server.adapter else sampling.max_tokens,
@@ -57,7 +75,13 @@ def body_of(request: GenerationRequest, server: Server, cache: str | None) -> di
     }
     if server.takes_seeds:
         parameters["sampling_seed"] = request.seed
-    body = {"input_ids": request.token_ids, "sampling_params": parameters, "return_logprob": True, "extra_key": cache}
+    if model.placeholder_ids:
+        parameters["logit_bias"] = dict.fromkeys(map(str, model.placeholder_ids), _RULED_OUT)
+    body = {"input_ids": _collapsed(request), "sampling_params": parameters, "return_logprob": True, "extra_key": cache}
+    if images:
+        # Its prefix cache tells images apart by 30 bits, which would now and then be equal among a step's prompts.
+        cache = f"{cache or ''}/{images_of(request)[0].digest}"
+        body |= {"image_data": images, "return_prompt_token_ids": True, "extra_key": cache}
     if ROUTES in request.records:
         body |= {"return_routed_experts": True, "routed_experts_start_len": request.records[ROUTES]}
     if KeptSets.RECORD in request.records and 1 < sampling.top_k <= server.mask_limit:
@@ -99,8 +123,16 @@ def generation_of(reply: Any, request: GenerationRequest, labels: Labels, model:
         raise MilesError(f"its reply of {len(reply['output_ids'])} tokens lacks a log-prob or a version for each.")
     if not tokens and ending["type"] != "abort":
         raise MilesError(f"it ended a request without a token, as {ending}.")
+    if tokens:
+        _check_prompt(reply, request)
     count, finish = _end_of(tokens, request, model)
     return Generation(tokens[:count], logprobs[:count], finish, versions[:count], details.get("cached_tokens") or 0)
+
+
+def _check_prompt(reply: Any, request: GenerationRequest) -> None:
+    count = reply["meta_info"].get("prompt_tokens")
+    if count != len(request.token_ids) or (request.attachments and reply.get("prompt_token_ids") != request.token_ids):
+        raise MilesError(f"it computed on {count} prompt tokens that are not the request's {len(request.token_ids)}.")
 
 
 def _end_of(

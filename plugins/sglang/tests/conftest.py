@@ -12,6 +12,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "_one_server" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("sglang"))
+        if "_seeing_server" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("sglang-images"))
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,8 @@ GAP = 1e-3
 
 
 @contextmanager
-def running_server(log):
-    (origin,) = origins_of(Bench(["sglang"]).context)
+def running_server(log, settings=None):
+    (origin,) = origins_of(Bench(["sglang"], settings).context)
     origin._log = log
 
     async def start():

@@ -67,12 +67,16 @@ def _skip_other_models(model: Path) -> None:
         os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(skipped))
 
 
-def _skip_image_processors() -> None:
+def _process_images_with_pillow() -> None:
+    """transformers falls back to Pillow for images by itself, but has no video processor without torchvision."""
     import transformers
 
     # The answer is cached, so it is asked before the empty package exists.
     if not transformers.utils.is_torchvision_available():
         transformers.AutoProcessor  # noqa: B018 (loading it swaps the module object)
+        processor: Any = transformers.ProcessorMixin
+        with_video = processor.get_attributes.__func__
+        processor.get_attributes = classmethod(lambda kind: [own for own in with_video(kind) if "video" not in own])
         ignoring = types.SimpleNamespace(register=lambda *_, **__: None)
         vars(sys.modules["transformers"])["AutoImageProcessor"] = ignoring
         images = "sglang.srt.multimodal.exact_gpu_image_preprocess"
@@ -112,6 +116,6 @@ def adapt_if_needed(model: Path | None) -> None:
         if model is not None:
             _skip_other_models(model)
         _keep_tensors_on_the_cpu()
-        _skip_image_processors()
+        _process_images_with_pillow()
         sys.meta_path.append(_EmptyPackages())
         _name_absent_operators()
