@@ -66,10 +66,10 @@ _FAMILIES_FOOT = """
 | Engine | On the fast path, log-probs over several turns are plain transformers' within 2e-4 in float32 |
 | Trainers | On the fast path, the gradient is plain transformers', and at a rate of 0 the export equals the input. Two ranks equal one |
 | Routing replay | With the engine made to choose other experts, replay closes the gap |
-| SGLang: Trains | The real server passes `--check-weight-update-equal`, and then samples within 1e-3 of the trainer |
+| SGLang: Trains | The real server passes `--check-weight-update-equal`, and then samples within 1e-3 of the trainer. A vision model does so with images |
 | SGLang: Loads | It passes that check, but its layers need kernels that a CPU lacks. There MLA runs, with wrong log-probs |
-| SGLang: Names | It needs an image processor, and so torchvision. Each part of each published name is in the source of SGLang's model |
-| SGLang: No model | SGLang has no implementation of its own |
+| SGLang: Text only | It trains on text. Images are [refused](sglang.md#images), since SGLang's log-probs for them are not transformers' |
+| SGLang: No model | SGLang has no implementation of its own. Images are refused |
 """
 # Each public name is in one of these, or in hooks.md under its slot.
 _BY_READER = {

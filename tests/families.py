@@ -94,7 +94,8 @@ FAMILIES = TEXT | VISION
 MIXTURES = [name for name, (_, settings) in TEXT.items() if "num_experts_per_tok" in settings]
 EXACT = ["qwen3", "qwen3_moe", "mixtral", "olmoe", "phi3", "olmo2", "smollm3", "granite"]
 ON_MEGATRON = ["qwen3", "qwen3_moe"]
-ON_SGLANG = dict.fromkeys(TEXT, "Trains") | dict.fromkeys(VISION, "Names") | {"smollm3": "No model"}
+ON_SGLANG = dict.fromkeys(TEXT, "Trains") | dict.fromkeys(["smollm3", "smolvlm"], "No model")
+ON_SGLANG |= {"qwen3_vl": "Trains", "qwen3_5_vl": "Loads", "gemma3_vl": "Text only"}
 ON_SGLANG |= dict.fromkeys(["gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_text", "granite4_hybrid", "lfm2"], "Loads")
 
 

@@ -32,7 +32,8 @@ from miles_plugin_sglang.wire import ForeignWeights, Labels, body_of, check_requ
 _BACK_OFF_SECONDS = 0.2
 _INLINE_BYTES = 64 * 2**20
 # SGLang's checker would take these constants for weights, and spoil them for good, since no checkpoint has them.
-_CHECK = {"skip_tensor_list": ["model.normalizer", "rotary_emb.axis_map", "._intermediate_state_indices"]}
+_CONSTANTS = ["model.normalizer", "rotary_emb.axis_map", "._intermediate_state_indices", "embeddings.position_ids"]
+_CHECK = {"skip_tensor_list": _CONSTANTS}
 
 
 class SGLangEngine(
@@ -134,8 +135,8 @@ class SGLangEngine(
             async with server.turns:
                 mark = self._files.mark
                 images = await self._files.urls(images_of(request)) if request.attachments else []
-                if mark != self._files.mark:
-                    raise Overloaded("its vision tower has been replaced")
+                if images and (self._is_paused or mark != self._files.mark):
+                    raise Overloaded("its vision tower is being updated")
                 if self._sends_adapter and self._is_paused:
                     raise Overloaded("its adapter is being replaced")
                 version = self._version

@@ -7,6 +7,7 @@ from typing import Any
 from miles_bundled_vision import vision_settings
 
 from miles_core import Config, InputError, RunContext
+from miles_plugin_sglang.starting_model import architecture_of
 
 _SEEING = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _FAULTS = {
@@ -31,6 +32,12 @@ def check_attachments(kind: str, context: RunContext) -> None:
         raise InputError(
             f"SGLang cannot be used with images in {context.model.path} ({model_type}): {fault}. "
             "Use the built-in engine."
+        )
+    tower = architecture_of(context).vision_config
+    if model_type.startswith("qwen3_5") and getattr(tower, "deepstack_visual_indexes", None) != []:
+        raise InputError(
+            f"SGLang would add layers to the vision tower of {context.model.path} that it has no weights for. "
+            'Put "deepstack_visual_indexes": [] into the vision_config of its config.json.'
         )
 
 

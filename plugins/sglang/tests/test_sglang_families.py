@@ -1,18 +1,24 @@
 """Each current model family in a real server of its own."""
 
 import asyncio
+import base64
 import json
 import os
 import re
 from pathlib import Path
 
 import pytest
+import torch
 from contrary_routes import DIFFER, REPLAY, in_turns
-from families import ON_SGLANG, make_family
-from gradients import awkward_groups, trained
+from families import FAMILIES, MOE, ON_SGLANG, TEXT, VISION, make_family
 from miles_plugin_sglang import wire
-from real_servers import GAP, largest
+from miles_plugin_sglang.endpoint import Endpoint
+from pictured import PICTURED, with_pictures
+from real_servers import GAP, largest, running_server
 from runs import plugin, write_rows
+from safetensors.torch import load_file, save_file
+from transformers.activations import ACT2FN
+from vision import PLACEHOLDER, PlainVision, as_file, make_vision_model, picture
 
 from miles_core.driver.assembly import Assembly
 from miles_core.testing.bench import Bench
@@ -27,16 +33,21 @@ def those_that(cell):
     return [name for name in ON_SGLANG if ON_SGLANG[name] == cell]
 
 
+def make_seeing(folder, name, **changes):
+    """SGLang gives Qwen3.5 DeepStack unless its config rules that out."""
+    tower = {"deepstack_visual_indexes": []} if name == "qwen3_5_vl" else {}
+    return make_vision_model(folder, name, vision_config=VISION[name][1]["vision_config"] | tower, **changes)
+
+
 def by_position():
     return plugin("reward", lambda episode: episode.index)
 
 
 def sources_of(folder):
-    """Return the text of the model's own file in SGLang, and of the other models that it imports."""
+    """Return the text of the model's own file in SGLang."""
     (models,) = Path(os.environ["MILES_SGLANG_PYTHON"]).glob("lib/*/site-packages/sglang/srt/models")
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    own = "".join(text for file in models.glob("*.py") if f"class {name}(" in (text := file.read_text()))
-    return own + "".join((models / f"{used}.py").read_text() for used in re.findall(r"srt\.models\.(\w+) import", own))
+    return "".join(text for file in models.glob("*.py") if f"class {name}(" in (text := file.read_text()))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +64,7 @@ def test_routes_are_replayed_unasked_only_where_a_server_is_sure_to_have_them(tm
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("name", those_that("Trains"))
+@pytest.mark.parametrize("name", [*filter(TEXT.get, those_that("Trains")), *those_that("Text only")])
 def test_it_takes_a_publish_and_samples_as_the_trainer_scores(miles_train, tmp_path, name):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "A prompt beyond a window."}, {"prompt": "Hi"}])
     settings = CHECKED | {"model.path": make_family(tmp_path / "model", name), "data.path": rows, "optim.lr": 1e-3}
@@ -63,10 +74,18 @@ def test_it_takes_a_publish_and_samples_as_the_trainer_scores(miles_train, tmp_p
 
 
 @pytest.mark.acceptance
+@pytest.mark.parametrize("name", [name for name in those_that("Trains") if name in VISION])
+def test_it_does_so_with_images(miles_train, tmp_path, name):
+    settings = CHECKED | PICTURED | {"model.path": make_vision_model(tmp_path, name), "optim.lr": 1e-3}
+    assert largest(miles_train(with_pictures(), settings), SYNC_GAP) < GAP
+
+
+@pytest.mark.acceptance
 @pytest.mark.parametrize("name", those_that("Loads"))
 def test_it_takes_a_publish_where_a_cpu_cannot_sample(tmp_path, name):
     options = {"skip-server-warmup": True} | ({"attention-backend": "intel_amx"} if name == "gpt_oss" else {})
-    settings = CHECKED | {"model.path": make_family(tmp_path, name), "sglang.options": options}
+    folder = make_seeing(tmp_path, name) if name in VISION else make_family(tmp_path, name)
+    settings = CHECKED | {"model.path": folder, "sglang.options": options}
 
     async def main():
         async with Assembly.built(Bench(["sglang"], settings).plan) as run:
@@ -77,14 +96,63 @@ def test_it_takes_a_publish_where_a_cpu_cannot_sample(tmp_path, name):
     assert asyncio.run(main())
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("name", those_that("Names"))
-def test_the_published_names_are_in_its_source(tmp_path, name):
-    folder = make_family(tmp_path, name)
-    published = trained([], {"model.path": folder}, [awkward_groups()]).published
-    parts = {part for key in published for part in key.split(".") if not part.isdigit()}
-    assert len(parts) > 20
-    assert parts - set(re.findall(r"\w+", sources_of(folder))) == set()
+@pytest.mark.acceptance
+def test_qwen3_5_sees_images_where_it_has_no_linear_attention(miles_train, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("gated_attention")), prepend=os.pathsep)
+    text = VISION["qwen3_5_vl"][1]["text_config"] | {"layer_types": ["full_attention"] * 4}
+    config = make_seeing(tmp_path, "qwen3_5_vl", text_config=text) / "config.json"
+    config.write_text(config.read_text().replace('"full_attention_interval": 4', '"full_attention_interval": 1'))
+    settings = CHECKED | PICTURED | {"model.path": tmp_path, "vision.train_tower": True}
+    settings |= {"sglang.options": {"max-mamba-cache-size": 64}}
+    assert largest(miles_train(with_pictures(), settings), SYNC_GAP) < GAP
+
+
+@pytest.mark.acceptance
+def test_routes_are_replayed_over_images(miles_train, tmp_path, monkeypatch):
+    dense = VISION["qwen3_vl"][1]
+    text = dense["text_config"] | MOE | {"moe_intermediate_size": 48}
+    # SGLang takes it that there are three, as in the published models.
+    tower = dense["vision_config"] | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
+    monkeypatch.setitem(FAMILIES, "qwen3_vl", ("qwen3_vl_moe", dense | {"text_config": text, "vision_config": tower}))
+    weights = load_file(file := make_vision_model(tmp_path, "qwen3_vl") / "model.safetensors")
+    # Published checkpoints have the experts' matrices turned, and SGLang needs that.
+    turned = {name: own.mT.contiguous() for name, own in weights.items() if ".experts." in name}
+    save_file(weights | turned, file, {"format": "pt"})
+    run = miles_train(with_pictures(), CHECKED | PICTURED | REPLAY | {"model.path": tmp_path})
+    assert largest(run, SYNC_GAP) < GAP
+    assert largest(run, DIFFER) < 0.01
+
+
+@pytest.mark.acceptance
+def test_why_gemma_3_is_refused_images(tmp_path):
+    """The server gives the log-probs of a model with quick GELU in its tower, and causal attention in its images."""
+    folder = make_vision_model(tmp_path / "model", "gemma3_vl")
+    # SGLang's processor looks for the published names.
+    published = {"<soi>": "<start_of_image>", "<eoi>": "<end_of_image>", "<image>": "<image_soft_token>"}
+    for file in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        file.write_text(re.sub("|".join(published), lambda found: published[found[0]], file.read_text()))
+    plain, image = PlainVision(folder), picture(0)
+    body = {"text": "See <start_of_image> now", "image_data": [base64.b64encode(as_file(image)).decode()]}
+    inputs = plain.processor(text=[body["text"]], images=[[image]], return_tensors="pt")
+    body |= {"sampling_params": {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True}, "return_logprob": True}
+    settings = {"model.path": folder, "sglang.options": {"enable-multimodal": True}}
+    with running_server(tmp_path / "server.log", settings) as server:
+        reply = asyncio.run(
+            Endpoint(server.url, server.key, 60).call("/generate", body | {"return_prompt_token_ids": True})
+        )
+    assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
+    logprobs, tokens, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
+
+    def gap(activation, is_causal):
+        for layer in plain.model.model.vision_tower.encoder.layers:
+            layer.mlp.activation_fn = ACT2FN[activation]
+        ids = torch.tensor([[*reply["prompt_token_ids"], *tokens]])
+        kinds = ((ids == PLACEHOLDER) & (not is_causal)).long()
+        logits = plain.model(ids, pixel_values=inputs["pixel_values"], token_type_ids=kinds).logits[0, -13:-1]
+        return (logits.log_softmax(-1)[range(12), tokens] - torch.tensor(logprobs)).abs().max()
+
+    assert gap("gelu_pytorch_tanh", is_causal=False) > GAP
+    assert gap("gelu_pytorch_tanh", is_causal=True) > 10 * gap("quick_gelu", is_causal=True)
 
 
 @pytest.mark.integration

@@ -13,7 +13,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-# SGLang imports these at start-up, and calls none of them to serve a plain text model.
+# SGLang imports these at start-up, and calls none of them to serve text and images.
 _UNUSED = """IPython compressed_tensors gguf jsonschema openai_harmony sentencepiece sgl_kernel soundfile
 torchvision tvm_ffi xgrammar"""
 
