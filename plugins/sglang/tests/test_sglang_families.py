@@ -100,6 +100,8 @@ def test_it_takes_a_publish_where_a_cpu_cannot_sample(tmp_path, name):
 def test_qwen3_5_sees_images_where_it_has_no_linear_attention(miles_train, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("gated_attention")), prepend=os.pathsep)
     text = VISION["qwen3_5_vl"][1]["text_config"] | {"layer_types": ["full_attention"] * 4}
+    # SGLang turns a quarter of each head, as the published models do, whatever `rope_parameters` say.
+    text |= {"head_dim": 64, "rope_parameters": text["rope_parameters"] | {"partial_rotary_factor": 0.25}}
     config = make_seeing(tmp_path, "qwen3_5_vl", text_config=text) / "config.json"
     config.write_text(config.read_text().replace('"full_attention_interval": 4', '"full_attention_interval": 1'))
     settings = CHECKED | PICTURED | {"model.path": tmp_path, "vision.train_tower": True}

@@ -34,6 +34,7 @@ def small_server(monkeypatch):
         assert len(body["input_ids"]) < len(body["input_ids"]) + count <= ROOM
         details = {
             "finish_reason": {"type": "length"},
+            "prompt_tokens": len(body["input_ids"]),
             "output_token_logprobs": [[-1.0, 5]] * count,
             "weight_versions": [{"version": state["version"], "start": 0, "end": count}],
         }
