@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import torch
-from miles_bundled_vision import Images, Processor
+from miles_bundled_vision import Images, Processor, processor_of
 from PIL import Image, PngImagePlugin
 
 from miles_core import Attachment, RunContext
@@ -32,7 +32,7 @@ class ImageFiles:
 
     @cached_property
     def _processor(self) -> Processor:
-        return Processor(self._context.model.path, self._context.config)
+        return processor_of(self._context.model.path, self._context.config)
 
     @cached_property
     def _patching(self) -> tuple[int, int]:

@@ -1,9 +1,10 @@
 """From what a tool returns to the content that the model reads."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
-from miles_bundled_vision import IMAGE, is_image_file, is_picture
+from miles_bundled_vision import IMAGE, ImageError, embedded_image, is_image_file, is_picture
 
 from miles_bundled_chat.content import Content, Part, joined
 
@@ -27,10 +28,12 @@ def content_of(result: Any) -> Content:
 
 
 def _image_in(item: Any) -> Part | None:
-    """TRL's tools return the parts of a message."""
-    image = item.get(IMAGE) if isinstance(item, dict) and item.get("type") == IMAGE else item
-    is_image = is_picture(image) or (isinstance(image, bytes) and is_image_file(image))
-    return {"type": IMAGE, IMAGE: image} if is_image else None
+    """TRL's tools return the parts of a message, and MCP's have base64. A part with a path or a URL stays text."""
+    if isinstance(item, dict) and item.get("type") in (IMAGE, "image_url", "input_image"):
+        with suppress(ImageError):
+            item = item[IMAGE] if is_picture(item.get(IMAGE)) else embedded_image(item)
+    is_image = is_picture(item) or (isinstance(item, bytes) and is_image_file(item))
+    return {"type": IMAGE, IMAGE: item} if is_image else None
 
 
 def _text_in(item: Any) -> Any:

@@ -1,6 +1,7 @@
 """Images in chat turns, from the row and from tools."""
 
 import asyncio
+import base64
 import importlib.util
 import io
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from miles_bundled_chat import Chats, opening_of
+from miles_bundled_chat.tool_results import content_of
 from miles_bundled_vision import image_mark, image_part
 from PIL import Image
 from runs import plugin_with, read_rows
@@ -195,3 +197,13 @@ def test_miles_chat_shows_an_image_with_the_next_line(miles, vision_model_of, mo
     result = miles("chat", vision_model_of("qwen3_vl"), "--plugin", "script.py")
     assert result.out.split() == ["0", "1", "1", "0"], result.err
     assert "'gone.png' is not a file" in result.err
+
+
+def test_a_part_with_base64_is_an_image_and_one_with_a_path_is_text():
+    data = base64.b64encode(file := as_file(picture(0))).decode()
+    for part in (
+        {"type": "image", "data": data},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+    ):
+        assert content_of([part]) == [{"type": "image", "image": file}]
+    assert content_of({"type": "image", "image": "a.png"}) == '{"type": "image", "image": "a.png"}'

@@ -11,6 +11,7 @@ from miles_bundled_data.chats import with_calls_fitted
 from miles_bundled_data.columns import Columns, Example
 from miles_bundled_data.formats.store import RowStore
 from miles_bundled_data.image_loading import ImageLoader
+from miles_bundled_data.image_places import PLACEHOLDER
 from miles_bundled_data.names import label_of
 from miles_bundled_data.nested import Chat, plain_text
 from miles_bundled_data.rows import read_rows
@@ -69,7 +70,7 @@ class PromptMaker:
         self, settings: DataSettings, context: RunContext, convert: Converter | None = None, naming: Naming = UNNAMED
     ) -> None:
         self._settings, self._context, self._convert, self._naming = settings, context, convert, naming
-        self.images, self._has_shown_an_image = ImageLoader(context), False
+        self.images, self._has_shown_an_image, self._has_warned = ImageLoader(context), False, False
         self._keeps_original = "trl" in context.config.sections
         # Another episode may add a turn first, and `miles data` also shows what is for fine-tuning.
         self._needs_open_turn = context.config.providers.get("episode") in (("single_turn",), ("tools",))
@@ -110,6 +111,10 @@ class PromptMaker:
             raise InputError(f"{example.origin} cannot be rendered and tokenised: {error}") from None
         if not (token_ids := tokenized.token_ids) or max(token_ids) >= model.vocab_size:
             raise InputError(f"{example.origin} gives no tokens, or one that is outside the model's vocabulary.")
+        if model.placeholder_ids and PLACEHOLDER in text and not (tokenized.attachments or self._has_warned):
+            self._has_warned = True
+            message = "{} has {} in its prompt, but no image. If a column holds one, name it in --multimodal-keys."
+            logger.warning(message, example.origin, PLACEHOLDER)
         return self._checked(row, example, text, tokenized, chat, arguments), len(token_ids)
 
     def unrendered(self, row: int, example: Example) -> Prompt:

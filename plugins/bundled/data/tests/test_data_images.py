@@ -330,3 +330,9 @@ def test_the_fine_tuning_loss_is_that_of_plain_transformers(train, vision_model_
     loss = read_rows(run.folder / "metrics.jsonl")[-1]["train/loss"]
     assert loss == pytest.approx(-sum(trained) / len(trained), abs=1e-4)
     assert episode["response"] == "x[user]Two?[assistant]y"
+
+
+def test_a_placeholder_without_an_image_is_pointed_out_once(miles, vision_model_of):
+    rows = [{"prompt": "Q", "scan": None}, *[{"prompt": "<image>Q", "scan": "0.png"}] * 2]
+    result = miles("data", write_rows(Path("rows.jsonl"), rows), "--hf-checkpoint", vision_model_of("smolvlm"))
+    assert result.err.count("has <image> in its prompt, but no image") == 1

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from miles_bundled_vision import ADAPTERS_SETTINGS
+
 from miles_core import MilesError, ModelInfo, model_class
 
 _SIDE_FILES = (
@@ -35,6 +37,8 @@ def add_side_files(folder: Path, model: ModelInfo, has_own_template: bool) -> No
 
 def keep_processor_settings(folder: Path, settings: Mapping[str, object]) -> None:
     """Write --processor-kwargs where transformers reads them, so that the export sees images as it was trained to."""
+    if settings and (folder / "adapter").is_dir():
+        (folder / "adapter" / ADAPTERS_SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
     for name, key in (("processor_config.json", "image_processor"), ("preprocessor_config.json", None)):
         if settings and (path := folder / name).is_file():
             stored = json.loads(path.read_bytes())

@@ -1,14 +1,12 @@
 """Images in the model's chat format: from parts of messages to marks in the text, and from those to tokens."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from miles_bundled_vision import IMAGE, Images, Processor, digests_in, image_mark
-from miles_bundled_vision.parts import MARK
+from miles_bundled_vision import IMAGE, MARK, Images, Processor, digests_in, image_mark, processor_of
 
 from miles_core import Attachment, InputError, RunContext, Tokenized
 
@@ -22,6 +20,14 @@ def _broken(match: re.Match[str]) -> str:
     return match[0][0] + _BREAK + match[0][1:]
 
 
+def _with_text_broken(value: Any, token: str) -> Any:
+    if isinstance(value, str):
+        return value.replace(token, token[0] + _BREAK + token[1:])
+    if isinstance(value, Mapping):
+        return {key: _with_text_broken(own, token) for key, own in value.items()}
+    return [_with_text_broken(own, token) for own in value] if isinstance(value, list | tuple) else value
+
+
 class ImageFormat:
     def __init__(self, context: RunContext) -> None:
         self._context, self._model = context, context.model
@@ -31,7 +37,7 @@ class ImageFormat:
 
     @cached_property
     def _processor(self) -> Processor:
-        processor = Processor(self._model.path, self._context.config)
+        processor = processor_of(self._model.path, self._context.config)
         self._context.check_attachments(IMAGE)
         return processor
 
@@ -45,12 +51,15 @@ class ImageFormat:
             return _PROBE in self._model.tokenizer.apply_chat_template(probe, tokenize=False)
         return True
 
-    def text(self, messages: Messages, render: Callable[[Messages], str]) -> str:
+    def text(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
         """Have the template write the conversation, and put each image's mark where it has put its token."""
         digests = digests_in(messages)
         token = self._processor.template_token if digests else None
-        reserved = re.compile(f"{MARK.pattern}|{re.escape(token)}") if token else MARK
-        text = MARK.sub(_broken, render([self._for_the_template(message, reserved) for message in messages]))
+        if token is not None:
+            messages = _with_text_broken(messages, token)
+            arguments = {**_with_text_broken(arguments, token), "chat_template": arguments["chat_template"]}
+        written = self._model.tokenizer.apply_chat_template(list(map(self._for_the_template, messages)), **arguments)
+        text = MARK.sub(_broken, str(written))
         if token is None:
             return text
         first, *pieces = text.split(token)
@@ -61,23 +70,40 @@ class ImageFormat:
             )
         return first + "".join(image_mark(digest) + piece for digest, piece in zip(digests, pieces, strict=True))
 
-    def _for_the_template(self, message: dict[str, Any], reserved: re.Pattern[str]) -> dict[str, Any]:
-        def as_text(text: str) -> dict[str, str]:
-            return {"type": "text", "text": reserved.sub(_broken, text)}
-
-        if message.get("tool_calls") and reserved is not MARK:
-            calls = json.dumps(message["tool_calls"], ensure_ascii=False)
-            message = message | {"tool_calls": json.loads(reserved.sub(_broken, calls))}
-        if isinstance(content := message.get("content"), str):
-            return message | {"content": reserved.sub(_broken, content) if self._takes_strings else [as_text(content)]}
+    def _for_the_template(self, message: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(content := message.get("content"), str) and not self._takes_strings:
+            return message | {"content": [{"type": "text", "text": content}]}
         if not isinstance(content, list):
             return message
-        changes = {IMAGE: lambda _: {"type": IMAGE}, "text": lambda part: part | as_text(part["text"])}
-        return message | {"content": [changes.get(part.get("type"), dict)(part) for part in content]}
+        return message | {"content": [{"type": IMAGE} if part.get("type") == IMAGE else part for part in content]}
+
+    @cached_property
+    def _delimiters(self) -> tuple[str, str]:
+        """They are the special tokens that the template writes around an image, as Qwen's does."""
+        tokenizer, around = self._model.tokenizer, {"type": "text", "text": _PROBE}
+        if not tokenizer.chat_template:
+            return "", ""
+        probe = [{"role": "user", "content": [around, {"type": IMAGE}, around]}]
+        before, _, after = tokenizer.apply_chat_template(probe, tokenize=False).partition(
+            self._processor.template_token
+        )
+        added = list(tokenizer.get_added_vocab())
+        return next(filter(before.endswith, added), ""), next(filter(after.startswith, added), "")
+
+    def _as_the_template_writes(self, text: str) -> str:
+        """A text prompt has bare marks. One that was templated beforehand also has the token where each belongs."""
+        token, (before, after) = self._processor.template_token, self._delimiters
+        if token in text:
+            digests, (first, *pieces) = MARK.findall(text), MARK.sub("", text).split(token)
+            if len(pieces) != len(digests):
+                raise InputError(f"The prompt has {token} {len(pieces)} times, for {len(digests)} images.")
+            text = first + "".join(image_mark(digest) + piece for digest, piece in zip(digests, pieces, strict=True))
+        delimited = f"(?:{re.escape(before)})?{MARK.pattern}(?:{re.escape(after)})?"
+        return re.sub(delimited, lambda found: before + image_mark(found[1]) + after, text)
 
     def tokenize(self, text: str, is_start: bool) -> Tokenized:
         """The text is encoded with each image written out, as the processor does, since its ends can join a token."""
-        pieces = MARK.split(text)
+        pieces = MARK.split(self._as_the_template_writes(text) if MARK.search(text) else text)
         digests, pieces[::2] = pieces[1::2], [self._placeholders.sub(_broken, own) for own in pieces[::2]]
         expansions = [self._processor.expansion(self._size(digest)) for digest in digests]
         pieces[1::2] = [own.text for own in expansions]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
-from miles_bundled_vision import vision_settings
+from miles_bundled_vision import processor_settings
 
 from miles_bundled_language import exports
 from miles_bundled_language.files import defining_files
@@ -89,7 +89,7 @@ class LanguageModel(ModelKind):
 
     def finish_export(self, folder: Path) -> None:
         exports.add_side_files(folder, self._info, has_own_template=self.config.model.chat_template is None)
-        exports.keep_processor_settings(folder, vision_settings(self.config).processor_kwargs)
+        exports.keep_processor_settings(folder, processor_settings(self.config))
 
     def export_fault(self, folder: Path) -> str | None:
         return exports.what_is_missing(folder, self.config.model.trust_remote_code)

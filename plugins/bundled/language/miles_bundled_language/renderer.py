@@ -33,12 +33,7 @@ class ChatTemplate(Renderer):
             self._model.tokenizer.get_chat_template(tools=template_arguments.get("tools")),
         )
         arguments = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
-        arguments |= template_arguments
-
-        def render(own: Sequence[dict[str, Any]]) -> str:
-            return str(self._model.tokenizer.apply_chat_template(own, **arguments))
-
-        return self._images.text(messages, render)
+        return self._images.text(messages, arguments | template_arguments)
 
     def tokenize(self, text: str, /, *, is_start: bool) -> Tokenized:
         return self._images.tokenize(text, is_start)

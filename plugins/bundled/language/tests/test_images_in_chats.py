@@ -1,5 +1,6 @@
 """The renderer gives a chat with images the tokens that transformers' processor gives it."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -93,6 +94,7 @@ def test_the_processors_settings_hold_in_the_run_and_its_export(plan_of, vision_
     [
         ({"do_splitting": False}, "has 'do_splitting'. The processor knows: .*do_image_splitting"),
         ({"size": "large"}, "cannot work"),
+        ({"max_image_size": {"longest_edge": 64}}, "cannot change max_image_size"),
     ],
 )
 def test_bad_settings_of_the_processor_are_refused(plan_of, vision_model_of, kwargs, cause):
@@ -118,3 +120,35 @@ def test_an_engine_that_reads_no_images_is_refused_as_the_first_is_rendered(plan
     context = Context(plan_of({"model.path": vision_model_of("smolvlm")}, plugin("engine", ScriptedEngine())))
     with pytest.raises(InputError, match=r"engine 'mine' .* cannot read attachments of the kind 'image'"):
         tokens_of(context, [{"role": "user", "content": [image_part("0" * 64)]}])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("qwen3_vl", "MARKMARKQ", "<soi>IMAGE<eoi><soi>IMAGE<eoi>Q"),
+        ("qwen3_vl", "[user]<soi>MARK<eoi>Q", "[user]<soi>IMAGE<eoi>Q"),
+        ("gemma3_vl", "MARK[user]<soi>Q", "[user]\n\n<soi>IMAGE<eoi>\n\nQ"),
+    ],
+)
+def test_an_image_in_a_text_prompt_has_the_models_delimiters(plan_of, vision_model_of, name, text, expected):
+    context = Context(plan_of({"model.path": vision_model_of(name)}))
+    mark = image_mark(Images(context).store(PICTURES[0]))
+    found = context.renderer.tokenize(text.replace("MARK", mark), is_start=False)
+    assert re.sub("(<image>)+", "IMAGE", context.model.tokenizer.decode(found.token_ids)) == expected
+
+
+def test_a_tools_schema_that_spells_an_image_stays_text(plan_of, vision_model_of):
+    context = Context(plan_of({"model.path": vision_model_of("smolvlm")}))
+    chat = [{"role": "user", "content": [image_part(Images(context).store(PICTURES[0]))]}]
+    text = context.renderer.text(chat, tools=[{"description": "Zoom into <image>"}])
+    found = context.renderer.tokenize(text, is_start=True)
+    assert len(found.attachments) == 1
+    assert "Zoom into <image>" in context.model.tokenizer.decode(found.token_ids)
+
+
+def test_an_adapter_keeps_the_processors_settings(train, plan_of, vision_model_of):
+    settings = {"model.path": vision_model_of("smolvlm"), "vision.processor_kwargs": {"do_image_splitting": False}}
+    run = train(settings | {"lora.rank": 2, "train.steps": 1})
+    context = Context(plan_of({"model.path": run.folder / "hf/adapter"}))
+    found = context.renderer.tokenize(image_mark(Images(context).store(PICTURES[1])), is_start=True)
+    assert found.token_ids.count(PLACEHOLDER) == 4

@@ -73,7 +73,10 @@ class CausalModel:
         self.routers = Routers(self.family.routers(self.backbone), self.architecture)
         self.tower = Tower(self.module, self.family, path, context, self.device, self.dtype)
         self.sight = Sight(self.module, self.family, self.tower, path, context)
-        self._ruled_out = self.tensor(placeholder_ids(self.module.config))
+        # Every role rules out the actor's, since it must score whatever that samples.
+        is_the_actors = path == config.model.path
+        ruled_out = placeholder_ids(self.module.config) if is_the_actors else context.model.placeholder_ids
+        self._ruled_out = self.tensor(ruled_out)
         self.packing: Packing | None = None
         self.head: Head | None = None
         """It is None if the logits cannot be made apart from the layers."""

@@ -47,3 +47,6 @@ def _make_trainable(config: Config, module: Any, backbone: Any, adapter: str | N
     from miles_bundled_torch import lora
 
     lora.add_adapter(module, backbone, config, adapter)
+    if vision_settings(config).train_tower and not any(own.requires_grad for own in tower_parameters(module, backbone)):
+        cause = f"the adapter {adapter} has none" if adapter else "--target-modules names none"
+        raise InputError(f"--vision-train-tower needs adapters on layers of the vision tower, but {cause}.")

@@ -79,9 +79,18 @@ class Sight:
         if not places:
             return embedded
         indices = {digest: torch.tensor(pairs, device=embedded.device).T for digest, pairs in places.items()}
-        features = torch.cat([self._tower.features(digest).index_select(0, own[1]) for digest, own in indices.items()])
+        features = torch.cat([self._features(digest).index_select(0, own[1]) for digest, own in indices.items()])
         widened = torch.nn.functional.pad(embedded, (0, features.shape[1] - embedded.shape[1]))
         return widened.index_copy(0, torch.cat([own[0] for own in indices.values()]), features.to(embedded.dtype))
+
+    def _features(self, digest: str) -> Tensor:
+        features, rows = self._tower.features(digest), self._layout(self._size(digest)).feature_rows
+        if len(features) != (count := len(rows) - rows.count(None)):
+            raise InputError(
+                f"The vision tower of {self._path} gives {len(features)} embeddings for an image, but its processor "
+                f"writes {count} placeholders. Check the processor's files and --processor-kwargs."
+            )
+        return features
 
     def positions(self, spans: Sequence[tuple[Sequence[int], int, int]]) -> Tensor | None:
         """Return [axes, tokens] of the spans (keys, start, stop), or None if each token's position is its index."""

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from miles_bundled_vision import Images, Processor, vision_settings
+from miles_bundled_vision import Images, Processor, processor_of, vision_settings
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -61,7 +61,7 @@ class Tower:
 
     @cached_property
     def processor(self) -> Processor:
-        return Processor(self._path, self._config)
+        return processor_of(self._path, self._config)
 
     def parameters(self) -> list[Any]:
         """They are looked up each time, since FSDP swaps them."""

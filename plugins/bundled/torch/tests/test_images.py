@@ -9,7 +9,7 @@ from families import VISION, VISION_MOE, some_for_make_test
 from gradients import BARE_GRADIENT, TEMPERATURE, trained, weights_in
 from miles_bundled_torch import decoders
 from miles_bundled_vision import Images, Processor, image_mark
-from runs import episode_of, plugin_with
+from runs import episode_of, plugin_with, segment_of
 from safetensors.torch import load_file, save_file
 from vision import PLACEHOLDER, VIDEO, PlainVision, picture
 
@@ -202,3 +202,23 @@ def test_a_teacher_that_sees_no_images_is_refused(plan_of, vision_model_of, fami
     settings = {"model.path": vision_model_of("qwen3_vl"), "teacher.load": family_of("qwen3"), "opd.enabled": True}
     with pytest.raises(InputError, match=r"\(the teacher\) is of no family that sees images"):
         tokenized(Context(plan_of(settings, ROWS_PLUGIN)), [0])
+
+
+def test_a_teacher_with_a_tower_scores_the_ids_that_only_it_keeps_for_images(family_of):
+    settings = {"model.path": family_of("qwen3"), "teacher.load": family_of("qwen3_vl"), "opd.enabled": True}
+    episodes = [episode_of(reward=own, index=own, segments=[segment_of([5], [300, 7 + own])]) for own in (0, 1)]
+    (metrics,) = trained([], settings, [[Group(0, episodes[0].prompt, episodes)]]).metrics
+    assert 0 < metrics["train/grad_norm"] < 1e4
+
+
+def test_a_tower_that_no_adapter_reaches_cannot_be_trained(train, vision_model_of):
+    settings = {"model.path": vision_model_of("qwen3_vl"), "vision.train_tower": True, "lora.rank": 2}
+    with pytest.raises(InputError, match="--target-modules names none"):
+        train(settings | {"lora.target_modules": ["q_proj"]}, ROWS_PLUGIN)
+
+
+def test_a_processor_that_does_not_fit_its_tower_is_refused(train, vision_model_of, tmp_path):
+    folder = shutil.copytree(vision_model_of("smolvlm"), tmp_path / "model")
+    (file := folder / "processor_config.json").write_text(file.read_text().replace('seq_len": 4', 'seq_len": 3'))
+    with pytest.raises(InputError, match=r"gives 20 embeddings for an image, but its processor writes 15"):
+        train({"model.path": folder}, ROWS_PLUGIN)

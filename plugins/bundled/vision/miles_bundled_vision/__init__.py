@@ -4,11 +4,18 @@ from miles_bundled_vision.embedded import embedded_image, image_source, is_image
 from miles_bundled_vision.locations import check_header, is_url, read_image
 from miles_bundled_vision.parts import IMAGE, MARK, digests_in, image_mark, image_part, opening_with_images
 from miles_bundled_vision.pictures import ImageError
-from miles_bundled_vision.processor import Processor, placeholder_ids
+from miles_bundled_vision.processor import (
+    ADAPTERS_SETTINGS,
+    Processor,
+    placeholder_ids,
+    processor_of,
+    processor_settings,
+)
 from miles_bundled_vision.settings import VisionSettings, vision_settings
 from miles_bundled_vision.store import Images, digests_of
 
 __all__ = [
+    "ADAPTERS_SETTINGS",
     "IMAGE",
     "MARK",
     "ImageError",
@@ -27,6 +34,8 @@ __all__ = [
     "is_url",
     "opening_with_images",
     "placeholder_ids",
+    "processor_of",
+    "processor_settings",
     "read_image",
     "vision_settings",
 ]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import json
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from miles_bundled_vision.pictures import ImageError
 from miles_bundled_vision.settings import vision_settings
@@ -17,6 +20,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_OF_THE_TOWER = ("patch_size", "merge_size", "temporal_patch_size", "max_image_size")
+ADAPTERS_SETTINGS = "processor_kwargs.json"
+"""An exported adapter has this file if it was trained with --processor-kwargs."""
 
 
 def placeholder_ids(architecture: Any) -> tuple[int, ...]:
@@ -25,6 +31,16 @@ def placeholder_ids(architecture: Any) -> tuple[int, ...]:
         return ()
     ids = {getattr(architecture, f"{kind}_token_id", None) for kind in ("image", "video")}
     return tuple(sorted(own for own in ids if own is not None and 0 <= own < architecture.get_text_config().vocab_size))
+
+
+def processor_settings(config: Config) -> dict[str, Any]:
+    """Return --processor-kwargs, on top of those that the starting adapter was trained with."""
+    from transformers.utils import cached_file
+
+    adapter, stored = config.lora.adapter_path, {}
+    if adapter and (file := cached_file(adapter, ADAPTERS_SETTINGS, _raise_exceptions_for_missing_entries=False)):
+        stored = json.loads(Path(file).read_bytes())
+    return {**stored, **json.loads(json.dumps(vision_settings(config).processor_kwargs))}
 
 
 @dataclass(frozen=True)
@@ -44,13 +60,14 @@ class Processor:
     def __init__(self, path: str, config: Config) -> None:
         import transformers
 
-        trust = config.model.trust_remote_code
+        # It is held, so that no other config gets its id.
+        self._config, self._lock, trust = config, threading.Lock(), config.model.trust_remote_code
         with loading_model(path):
             architecture = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
         if not placeholder_ids(architecture) or type(architecture) not in transformers.PROCESSOR_MAPPING:
             raise InputError(f"The model {path} ({architecture.model_type}) takes no images.")
         self.placeholder_id: int = architecture.image_token_id
-        self._settings = json.loads(json.dumps(vision_settings(config).processor_kwargs))
+        self._settings = processor_settings(config)
         try:
             self._own = _without_video(transformers.PROCESSOR_MAPPING[type(architecture)]).from_pretrained(path)
         except Exception as error:
@@ -66,8 +83,13 @@ class Processor:
 
         images = self._own.image_processor
         known = set(images.valid_kwargs.__annotations__) - {"return_tensors", "data_format", "input_data_format"}
-        if unknown := sorted(self._settings.keys() - known):
+        if unknown := sorted((given := vision_settings(self._config).processor_kwargs).keys() - known):
             raise InputError(f"--processor-kwargs has {unknown[0]!r}. The processor knows: {', '.join(sorted(known))}.")
+        own = json.loads(images.to_json_string())
+        # A processor with a height and a width has one size, which is the tower's.
+        for name in sorted(given.keys() & {*_OF_THE_TOWER, *["size"] * ("height" in own.get("size", ()))}):
+            if self._settings[name] != own.get(name):
+                raise InputError(f"--processor-kwargs cannot change {name}: the vision tower needs {own.get(name)}.")
         if not self._settings:
             return
         try:
@@ -81,9 +103,10 @@ class Processor:
         # Gemma's processor has defaults of its own for these, which would win over the image processor's.
         settings = vars(self._own.image_processor).items()
         overriding = {name: own for name, own in settings if "pan_and_scan" in name and own is not None}
-        inputs: Mapping[str, Any] = self._own(
-            text=[self.template_token], images=[[picture]], add_special_tokens=False, return_tensors="pt", **overriding
-        )
+        options = {"add_special_tokens": False, "return_tensors": "pt"} | overriding
+        # A tokenizer must not be called from two threads at once.
+        with self._lock:
+            inputs: Mapping[str, Any] = self._own(text=[self.template_token], images=[[picture]], **options)
         return inputs
 
     def _expansion(self, size: tuple[int, int]) -> Expansion:
@@ -106,6 +129,14 @@ class Processor:
     def unscaled_pixels(self, picture: Image) -> dict[str, Any]:
         """Return them resized but still from 0 to 255, for an engine that does the rest. Any thread may call it."""
         return dict(self._own.image_processor([picture], do_rescale=False, do_normalize=False, return_tensors="pt"))
+
+
+_in_use: WeakValueDictionary[tuple[int, str], Processor] = WeakValueDictionary()
+
+
+def processor_of(path: str, config: Config) -> Processor:
+    """Return one that the run's parts in this process share, so that each size is worked out once."""
+    return _in_use.get(key := (id(config), path)) or _in_use.setdefault(key, Processor(path, config))
 
 
 def _without_video(kind: Any) -> Any:
