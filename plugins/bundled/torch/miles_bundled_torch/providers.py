@@ -1,7 +1,7 @@
 """The providers of the engine and the trainers. Only their factories import torch."""
 
 from miles_bundled_torch.settings import ROUTES, EngineSettings, TorchSettings
-from miles_core import Command, Engine, KeptSets, Provider, RunContext, Trainer
+from miles_core import Command, Engine, KeptSets, Provider, RunContext, Trainer, capabilities
 
 
 def _engine(settings: EngineSettings, context: RunContext) -> Engine:
@@ -36,6 +36,10 @@ def _lacks() -> list[str]:
 
 
 async def _estimate(arguments: list[str], context: RunContext) -> None:
+    if capabilities.implements(kind := context.built("model")[0], capabilities.EstimatingModel):
+        for line in kind.estimate():
+            print(line)
+        return
     from miles_bundled_torch.memory.command import show
 
     show(context)
