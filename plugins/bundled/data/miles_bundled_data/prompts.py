@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from loguru import logger
@@ -69,6 +70,10 @@ class PromptMaker:
         # Another episode may add a turn first, and `miles data` also shows what is for fine-tuning.
         self._needs_open_turn = context.config.providers.get("episode") in (("single_turn",), ("tools",))
 
+    @cached_property
+    def _has_tokenizer(self) -> bool:
+        return self._context.built("model")[0].info() is not None
+
     @property
     def limit(self) -> int:
         context_length = self._context.model.context_length
@@ -76,12 +81,16 @@ class PromptMaker:
 
     def make(self, row: int, example: Example) -> Prompt | None:
         """Return the prompt, or None if it is too long."""
+        if not self._has_tokenizer:
+            return self.render(row, example)[0]
         if len(plain_text(example.content)) > _CHARACTERS_PER_TOKEN * (limit := self.limit):
             return None
         prompt, length = self.render(row, example)
         return prompt if length <= limit else None
 
     def render(self, row: int, example: Example) -> tuple[Prompt, int]:
+        if not self._has_tokenizer:
+            return self._without_tokens(row, example), 0
         model, chat, arguments = self._context.model, None, template_arguments(example, self._settings)
         try:
             if self._convert is not None:
@@ -98,6 +107,14 @@ class PromptMaker:
         if not (token_ids := tokenized.token_ids) or max(token_ids) >= model.vocab_size:
             raise InputError(f"{example.origin} gives no tokens, or one that is outside the model's vocabulary.")
         return self._checked(row, example, text, tokenized, chat, arguments), len(token_ids)
+
+    def _without_tokens(self, row: int, example: Example) -> Prompt:
+        if not isinstance(example.content, str):
+            raise InputError(f"{example.origin} is a chat, but this kind of model takes a plain text.")
+        if self._convert is None:
+            return self.unrendered(row, example)
+        prompt, _ = self._convert(row, example, self._settings, self._context)
+        return dataclasses.replace(prompt, dataset=self._naming.dataset)
 
     def unrendered(self, row: int, example: Example) -> Prompt:
         chat = None if isinstance(example.content, str) else example.content
