@@ -67,6 +67,12 @@ class Sample:
     def get_reward_value(self, args: Arguments) -> float | None:
         return self._reward_value
 
+    def __getattr__(self, name: str) -> Any:
+        """An episode that makes something other than text, such as an image, has its fields in `metadata["output"]`."""
+        if name.startswith("generated_") and "output" in self.metadata:
+            return getattr(self.metadata["output"], name)
+        raise AttributeError(f"A sample has no {name}.")
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "remove_sample" or (name == "loss_mask" and name in vars(self)):
             raise InputError(f"Setting sample.{name} would have no effect. To leave a sample out, return None.")
