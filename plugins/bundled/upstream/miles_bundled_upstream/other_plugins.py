@@ -25,6 +25,7 @@ FLAGS = {
     "--eval-num-gpus-per-engine --rollout-health-check-interval --rollout-health-check-timeout "
     "--update-weight-buffer-size --update-weight-disk-dir --update-weight-local-checkpoint-dir",
     "megatron": " ".join(MEGATRON_FLAGS),
+    "diffusion": "--diffusion-num-steps --diffusion-* --globalize-reward-* --pickscore-*",
     "ray": "--ray-address --ray-timeout",
     "openenv": "--custom-agent-function-path --openenv-*",
     "fully_async": "--async-unused-samples-handler --async-max-concurrent-samples --async-max-refused-groups "
