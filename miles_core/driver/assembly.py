@@ -20,7 +20,7 @@ from miles_core.plugins.plan import Plan
 from miles_core.rollout.collector import Collector
 from miles_core.rollout.policy import PolicyHandle
 from miles_core.rollout.runner import EpisodeRunner
-from miles_core.specs.capabilities import CheckingEngine, GapWatching, implements
+from miles_core.specs.capabilities import CheckingEngine, GapWatching, ProbingModel, implements
 from miles_core.specs.model import ModelSource
 from miles_core.specs.reporting import Observer
 from miles_core.specs.rollout import Schedule
@@ -68,7 +68,7 @@ class Assembly:
             for source in self._roles.models.values():
                 kind.value.admit(source)
         self._sampling = self.context.sampling
-        if self._info is None and self.config.weights.probe:
+        if self._info is None and self.config.weights.probe and not implements(kind.value, ProbingModel):
             raise InputError(f"{kind.label} has no tokens to probe with. Add --no-weights-probe.")
 
     def _build_rollout_side(self) -> None:
@@ -96,7 +96,7 @@ class Assembly:
         self.offloader = Offloader(config.offload, self.controller, self.policy)
         self.publisher = Publisher(self.controller, self.policy, transport, self.offloader)
         self.exporter = Exporter(self.controller, context.kind, config.model.path)
-        self.probe = Probe(self.controller, self.policy, self.publisher, self._sampling)
+        self.probe = Probe(self.controller, self.policy, self.publisher, self._sampling, context.kind)
         for numerics in (own for own in parts.all("numerics") if implements(own.value, GapWatching)):
             self.controller.exactness = Exactness(numerics, self.probe.traces)
         # A trainer that reads records can score only what an engine has sampled.

@@ -109,9 +109,10 @@ class PluginSet:
                     yield from [result] if isinstance(result, str) else result
 
     def defaults(self, given: Mapping[str, Any], only: Collection[str] | None = None) -> dict[str, Any]:
-        """Of two plugins that set one key, the later wins."""
-        defaults = {}
-        for plugin in (plugin for plugin in self.plugins if only is None or plugin.is_bundled or plugin.name in only):
+        """Of two plugins that set one key, the later wins, unless only the earlier has `trylast`."""
+        defaults, last = {}, [own.plugin for own in self._manager.hook.miles_defaults.get_hookimpls() if own.trylast]
+        asked = (plugin for plugin in self.plugins if only is None or plugin.is_bundled or plugin.name in only)
+        for plugin in sorted(asked, key=lambda plugin: any(plugin.module is own for own in last)):
             with blame(f"The hook miles_defaults of {plugin}"):
                 for result in self._call(plugin, "miles_defaults", given=given):
                     for key, value in result.items():

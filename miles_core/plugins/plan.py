@@ -93,7 +93,8 @@ class Plan:
                     "The config was written with {} {}; this is {}.", name, request.plugin_versions[name], version
                 )
         for plugin in self.plugins.plugins:
-            if not plugin.is_bundled:
+            # One that brings the kind of model is at work, and offers that kind a choice in many slots.
+            if not plugin.is_bundled and all(own.plugin is not plugin for own in self.chosen("model")):
                 self._point_out_unused(plugin)
 
     def _remember_secrets(self) -> None:

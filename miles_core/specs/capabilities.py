@@ -15,8 +15,9 @@ from miles_core.specs.launcher import Launcher
 from miles_core.specs.optimizer import WeightKind
 from miles_core.specs.providers import Provider
 from miles_core.specs.roles import StepBatches
+from miles_core.specs.rollout import Policy
 from miles_core.specs.trainer import Gap, SequenceLoss, Trace, Trainer, Update
-from miles_core.types.episodes import Group, Prompt
+from miles_core.types.episodes import Group, Prompt, Segment
 from miles_core.types.sequences import TrainingSequence
 
 if TYPE_CHECKING:
@@ -121,6 +122,20 @@ class BySequence(Protocol):
     """This correction says whether a sequence's weights depend on nothing else, which can save a forward pass."""
 
     by_sequence: bool
+
+
+class ProbingModel(Protocol):
+    """This kind of model serves --weights-probe, although it has no tokenizer."""
+
+    async def sample_probe(self, policy: Policy, /) -> Segment:
+        """Sample a few positions of a fixed input, which the trainer then scores too."""
+
+
+class EstimatingModel(Protocol):
+    """This kind of model answers `miles estimate` itself."""
+
+    def estimate(self) -> Iterator[str]:
+        """Yield the lines to print, and then raise `InputError` if the run does not fit."""
 
 
 class LearningRole(Protocol):

@@ -88,7 +88,10 @@ def miles_flags(flags: Flags) -> None:
 
 @hookspec
 def miles_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return other defaults for any settings, by key. `given` has those that the user or the recipe set, which win."""
+    """Return other defaults for any settings, by key. `given` has those that the user or the recipe set, which win.
+
+    A later plugin's go before an earlier one's, and those of `@hookimpl(trylast=True)` before both.
+    """
 
 
 @hookspec

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+from miles_core.plugins.parts import Part
 from miles_core.rollout.policy import PolicyHandle
-from miles_core.specs.capabilities import TracingEngine
+from miles_core.specs.capabilities import ProbingModel, TracingEngine, implements
+from miles_core.specs.model import ModelKind
 from miles_core.specs.text import ModelInfo
 from miles_core.specs.trainer import Trace
 from miles_core.training.controller import TrainerController
@@ -30,9 +32,14 @@ def fixed_sequence(model: ModelInfo) -> TrainingSequence:
 
 class Probe:
     def __init__(
-        self, controller: TrainerController, policy: PolicyHandle, publisher: Publisher, sampling: Sampling
+        self,
+        controller: TrainerController,
+        policy: PolicyHandle,
+        publisher: Publisher,
+        sampling: Sampling,
+        kind: Part[ModelKind],
     ) -> None:
-        self._controller, self._policy, self._publisher = controller, policy, publisher
+        self._controller, self._policy, self._publisher, self._kind = controller, policy, publisher, kind
         # Untruncated, since a token that is kept alone has a log-prob of 0 under any weights.
         self._sampling = dataclasses.replace(
             sampling, max_tokens=_SAMPLED_TOKENS, top_p=1.0, top_k=-1, stop=(), stop_token_ids=()
@@ -42,14 +49,20 @@ class Probe:
         """Compare the two on fresh tokens, for runs whose own tokens are stale. It needs equal versions."""
         if not self._publisher.is_current:
             return {}
-        model, controller = self._policy.model, self._controller
-        episode = _episode(model.encode_prompt(_TEXT)[: model.context_length - 1], self._sampling)
-        await self._publisher.republishing(self._policy.generate(episode, last=True))
-        sequence = TrainingSequence(episode, episode.segments[0])
+        sequence, controller = await self._publisher.republishing(self._sample()), self._controller
         (logprobs,) = await controller.score([sequence])
         if controller.exactness:
             await controller.exactness.check([sequence], [logprobs], [sequence.mask])
         return {"weights/probe_logprob_max_diff": (logprobs - sequence.rollout_logprobs).abs().max().item()}
+
+    async def _sample(self) -> TrainingSequence:
+        if implements(kind := self._kind.value, ProbingModel):
+            with self._kind.blame():
+                return TrainingSequence(_episode([], self._sampling), await kind.sample_probe(self._policy))
+        model = self._policy.model
+        episode = _episode(model.encode_prompt(_TEXT)[: model.context_length - 1], self._sampling)
+        await self._policy.generate(episode, last=True)
+        return TrainingSequence(episode, episode.segments[0])
 
     async def traces(self, prompt: list[int], response: list[int]) -> tuple[Trace, Trace]:
         assert self._policy.engine_part is not None

@@ -129,6 +129,8 @@ def miles_check_config(config: Config) -> Iterator[str]:
     kl = config.sections.get("kl")
     corrections, against_sampled = config.providers["correction"], policy and policy.use_rollout_logprobs
     demonstrates = config.providers["schedule"] == ("demonstrations",)
+    # The losses of another kind of model need not be estimated from the policy's own samples.
+    is_language = config.providers["model"] == ("language",)
     faults = {
         "--advantage-estimator gspo needs --ratio-level sequence, in --loss-type policy_loss or cispo.": (
             advantage == "gspo" and not (policy and policy.ratio_level == "sequence")
@@ -140,7 +142,9 @@ def miles_check_config(config: Config) -> Iterator[str]:
             against_sampled and "tis" in corrections
         ),
         "--rollout-weights ema is off-policy. It needs --use-tis, another correction, or --use-rollout-logprobs.": (
-            config.ema.is_published and not (set(corrections) - {"rejection"} or against_sampled or demonstrates)
+            config.ema.is_published
+            and (policy or is_language)
+            and not (set(corrections) - {"rejection"} or against_sampled or demonstrates)
         ),
         "--loss-type sft_loss reads no advantage. Leave out --advantage-estimator and what shapes advantages.": (
             objective == "sft_loss" and (advantage != "grpo" or config.providers["shaping"])
@@ -167,7 +171,7 @@ def miles_check_config(config: Config) -> Iterator[str]:
         logger.warning("The gradient of --kl-loss-type k1 is zero on average. k2 holds the policy back.")
     if kl and kl.use_loss and not (kl.loss_coef or kl.coef):
         logger.info("With --kl-loss-coef 0, --use-kl-loss only measures the divergence, as train/kl_loss.")
-    if objective == "sft_loss" and not demonstrates:
+    if objective == "sft_loss" and is_language and not demonstrates:
         logger.warning(
             "Under --rollout-schedule {}, sft_loss imitates what that gives.", config.providers["schedule"][0]
         )

@@ -5,6 +5,8 @@ from miles_bundled_roles.ema import Ema
 from miles_bundled_roles.frozen import Reference, Teacher
 from miles_core import Config, InputError, Provider, hookimpl
 
+__all__ = ["Reference"]
+
 
 @hookimpl
 def miles_model() -> list[Provider]:

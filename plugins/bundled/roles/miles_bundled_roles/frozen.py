@@ -17,15 +17,20 @@ def _features(prefix: str, settings: Any) -> dict[str, str]:
 
 
 class Reference(Role):
+    """A subclass gives another of the reference's outputs, as an input whose name begins with `ref_` too."""
+
     provides = ("ref_logprobs",)
+    of_the_actor = "old_logprobs"
+    """The trainer gives the actor's like output under this name."""
 
     def __init__(self, settings: None, context: RunContext) -> None:
         self._config = context.config
 
     def plan(self, inputs: frozenset[str]) -> RolePlan | None:
         config, ref = self._config, self._config.ref
-        if "ref_logprobs" not in inputs:
-            if "objective" in config.providers and (ref.load or ref.mode not in (None, "none")):
+        if inputs.isdisjoint(self.provides):
+            is_read = any(name.startswith("ref_") for name in inputs)
+            if "objective" in config.providers and not is_read and (ref.load or ref.mode not in (None, "none")):
                 raise InputError(
                     f"--ref-{'load' if ref.load else 'mode'} is set, but nothing in this run reads a reference. "
                     "Add --use-kl-loss, or leave it out."
@@ -45,7 +50,7 @@ class Reference(Role):
         if self._config.ref.mode != "ema":
             return trainer.score(sequences, name)
         with ema_swapped_in(trainer):
-            return trainer.score(sequences, "old_logprobs")
+            return trainer.score(sequences, self.of_the_actor)
 
 
 class Teacher(Role):
