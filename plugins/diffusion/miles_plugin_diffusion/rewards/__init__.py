@@ -1,0 +1,51 @@
+"""The rewards that look at an image."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from miles_bundled_graders import EntrySettings
+from miles_bundled_graders.providers import PROVIDERS as _BUNDLED
+
+from miles_core import Config, Provider
+from miles_plugin_diffusion.rewards import compressibility, ocr, pickscore, server
+
+_FOR_TEXT = {"trl", *(own.name for own in _BUNDLED)} - {"none", "deterministic_random"}
+
+
+def _ocr_lacks() -> list[str]:
+    if all(map(find_spec, ("onnxruntime", "rapidfuzz", "rapidocr"))):
+        return []
+    return ["The reward ocr needs more packages: pip install 'miles-plugin-diffusion[ocr]'"]
+
+
+PROVIDERS = [
+    Provider(
+        "pickscore",
+        pickscore.PickScore,
+        settings=pickscore.PickScoreSettings,
+        help="How well the image fits its prompt, by PickScore or another CLIP-style model.",
+    ),
+    Provider(
+        "ocr", ocr.OcrReward, lacks=_ocr_lacks, help="How nearly the image shows the text that its prompt quotes."
+    ),
+    Provider.of(compressibility.compressibility, default=False),
+    Provider(
+        "image_server",
+        server.ImageServer,
+        settings=server.ImageServerSettings,
+        reads=(EntrySettings,),
+        enabled_by="image_server.url",
+        help="What the server at --diffusion-rm-url says of the image.",
+    ),
+]
+
+
+def problems(config: Config) -> Iterator[str]:
+    chosen = config.providers.get("reward", ())
+    for name in (name for name in chosen if name in _FOR_TEXT):
+        remedy = "Use --diffusion-rm-url." if name == "remote_rm" else "Use pickscore, ocr, or a function of your own."
+        yield f"The reward {name} reads text, and would never see the image. {remedy}"
+    if "ocr" in chosen:
+        yield from _ocr_lacks()
+    if "image_server" in chosen:
+        config.section(server.ImageServerSettings).check()
