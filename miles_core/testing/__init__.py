@@ -13,6 +13,7 @@ from miles_core.testing.contracts.loss import (
 from miles_core.testing.contracts.model import ModelContract, RendererContract, RoleContract
 from miles_core.testing.contracts.numerics import NumericsContract
 from miles_core.testing.contracts.optimizer import OptimizerContract
+from miles_core.testing.contracts.other_models import OtherModelContract
 from miles_core.testing.contracts.reporting import EvaluatorContract, ObserverContract
 from miles_core.testing.contracts.rollout import EpisodeContract, ScheduleContract, SourceContract
 from miles_core.testing.contracts.scoring import FilterContract, RewardContract
@@ -36,6 +37,7 @@ __all__ = [
     "ObjectiveContract",
     "ObserverContract",
     "OptimizerContract",
+    "OtherModelContract",
     "RendererContract",
     "RewardContract",
     "RoleContract",

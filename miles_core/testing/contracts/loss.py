@@ -53,6 +53,10 @@ def _alike(first: Tensor, second: Tensor) -> bool:
 
 
 class _LossContract(CalledContract):
+    def completed(self, sequence: TrainingSequence) -> TrainingSequence:
+        """Override it to add what another kind of model gives a loss. Gradients must reach `logprobs`."""
+        return sequence
+
     def _as_in_a_run(self, part: Any, sequence: TrainingSequence) -> TrainingSequence:
         """Take away the tensors that it would not be given. Other roles' inputs look like log-probs."""
         inputs = inputs_of(self._labelled(part))
@@ -62,7 +66,7 @@ class _LossContract(CalledContract):
         absent |= set() if isinstance(self, _SummandContract | ShapingContract) else {"advantages"}
         for name in absent:
             delattr(sequence, name)
-        return sequence
+        return self.completed(sequence)
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[tuple[Any, Context]]:

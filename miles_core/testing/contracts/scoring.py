@@ -25,9 +25,14 @@ class RewardContract(CalledContract):
     prompt: Prompt = make_prompt()
     """Give one with the label and metadata that the reward reads."""
 
+    def completed(self, episode: Episode) -> Episode:
+        """Override it to add what the reward reads of another kind of episode, such as an image."""
+        return episode
+
     def _episodes(self) -> list[Episode]:
         cases = [*((response, False) for response in _RESPONSES), ("So the answer is \\boxed{", True)]
-        return [make_episode(r, prompt=self.prompt, truncated=cut, index=i) for i, (r, cut) in enumerate(cases)]
+        episodes = (make_episode(r, prompt=self.prompt, truncated=cut, index=i) for i, (r, cut) in enumerate(cases))
+        return list(map(self.completed, episodes))
 
     async def _score(self, part: Any, episodes: list[Episode]) -> list[Any]:
         if implements(part, GroupReward):
