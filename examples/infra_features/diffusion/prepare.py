@@ -42,7 +42,7 @@ def vae(scaling_factor=1.0, shift_factor=0.0):
     return diffusers.AutoencoderKL(**sizes, scaling_factor=scaling_factor, shift_factor=shift_factor)
 
 
-def random_sd3():
+def random_sd3(most_patches=4):
     transformer = diffusers.SD3Transformer2DModel(
         sample_size=8,
         in_channels=4,
@@ -53,7 +53,7 @@ def random_sd3():
         joint_attention_dim=32,
         caption_projection_dim=64,
         pooled_projection_dim=32,
-        pos_embed_max_size=8,
+        pos_embed_max_size=most_patches,
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
     texts = clip(), tokenizer(), clip(), tokenizer(), t5(), tokenizer()

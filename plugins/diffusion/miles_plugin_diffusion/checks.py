@@ -70,9 +70,8 @@ def _evaluation(config: Config) -> Iterator[str]:
         for name, own in config.sections["eval_sets"].each().items():
             if own.temperature != 0:
                 yield f"The evaluation set {name} is sampled without noise. Leave out its temperature, or give 0."
-    elif "objective" in config.providers and not config.providers["evaluator"]:
-        if config.section(DiffusionSettings).eval_num_steps:
-            yield "--diffusion-eval-num-steps is set, but nothing is evaluated. Give --eval-prompt-data."
+    elif config.providers.get("evaluator") == () and config.section(DiffusionSettings).eval_num_steps:
+        yield "--diffusion-eval-num-steps is set, but nothing is evaluated. Give --eval-prompt-data."
 
 
 def _window(sde: SdeSettings, steps: int) -> Iterator[str]:
@@ -91,9 +90,10 @@ def _objective(config: Config) -> Iterator[str]:
     chosen = config.providers
     (objective,), (episode,) = chosen["objective"], chosen["episode"]
     needed = EPISODES.get(objective, "flow_grpo")
-    if episode != needed and episode in ("single_turn", "tools", "flow_grpo", *EPISODES.values()):
-        if objective != "custom_loss" or episode != "nft":
-            yield f"--loss-type {objective} trains on the episode {needed}, not {episode}. Leave out rollout.episode."
+    # A plugin's objective or episode may go with any.
+    is_known = objective in ("policy_loss", "cispo", *EPISODES) and episode in ("flow_grpo", *EPISODES.values())
+    if episode in ("single_turn", "tools") or (is_known and episode != needed):
+        yield f"--loss-type {objective} trains on the episode {needed}, not {episode}. Leave out rollout.episode."
     if (objective == "sft_loss") != (chosen["schedule"] == ("images",)) and not config.debug.load_rollout_data:
         yield "Fine-tuning on images needs both --loss-type sft_loss and the schedule images, which is its default."
     if chosen["schedule"] == ("images",) and chosen["source"] != ("images",):

@@ -57,7 +57,7 @@ class Painter:
         if not self._encoded.keys() >= set(prompts.values()):
             wanted = list(dict.fromkeys([*prompts.values(), *upcoming]))[:_CACHED_PROMPTS]
             with self._on_the_device(self._encoders):
-                fresh = {text: self._encoded.pop(text, None) or self._encode(text) for text in wanted}
+                fresh = {own: self._encoded.pop(own) if own in self._encoded else self._encode(own) for own in wanted}
             self._encoded = dict([*self._encoded.items(), *fresh.items()][-_CACHED_PROMPTS:])
         return {prefix + name: own for prefix, text in prompts.items() for name, own in self._encoded[text].items()}
 

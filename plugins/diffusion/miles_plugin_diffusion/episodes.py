@@ -26,7 +26,8 @@ class Drawing:
         else:
             job = dataclasses.replace(job, steps=self._diffusion.eval_num_steps or job.steps)
         reply = await policy.sample(ImageRequest(job, episode.seed))
-        assert isinstance(reply, Drawn) and reply.image is not None
+        assert isinstance(reply, Drawn)
+        assert reply.image is not None
         episode.segments = segments_of(reply) or episode.segments
         episode.metadata[OUTPUT], episode.status = Output(reply.image), "completed"
 

@@ -48,7 +48,7 @@ class Gallery:
         elif isinstance(event, GroupsCollected):
             self._write(event.step, {None: event.groups})
         elif isinstance(event, EvalFinished):
-            self._write(event.step, {**event.groups})
+            self._write(event.step, dict(event.groups.items()))
 
     def _start(self, event: RunStarted) -> None:
         """Go back to the checkpoint, as the logs do. A branch takes the images up to there from its origin."""

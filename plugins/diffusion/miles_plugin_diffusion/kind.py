@@ -110,7 +110,7 @@ class DiffusionModel(ModelKind):
 
     def sampling(self) -> Sampling:
         """The core asks before any weights load, so this also checks the settings against the pipeline."""
-        assert self.latent_shape and self._scheduler
+        _ = self.latent_shape, self._scheduler
         if not self.is_guided and self.settings.negative_prompt:
             raise InputError("--diffusion-negative-prompt would have no effect, as this run has no pass that reads it.")
         return Sampling(self.settings.num_steps)

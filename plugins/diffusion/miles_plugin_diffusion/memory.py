@@ -204,8 +204,8 @@ class Estimate:
 
     def lines(self) -> Iterator[str]:
         dtype = "float32" if self.machine.itemsize == 4 else "bfloat16"
-        sizes = self.transformer / 1e9, (self.encoders + self.vae) / 1e9
-        yield "{:.2f} billion parameters in the transformer and {:.2f} beside it, in {}.".format(*sizes, dtype)
+        own, others = self.transformer / 1e9, (self.encoders + self.vae) / 1e9
+        yield f"{own:.2f} billion parameters in the transformer and {others:.2f} beside it, in {dtype}."
         for name, parts in self.devices.items():
             totals = tuple(map(sum, zip(*parts.values(), strict=True)))
             yield f"\n{f'GiB of the {name}':<28}{_SAMPLING:>12}{_TRAINING:>12}"

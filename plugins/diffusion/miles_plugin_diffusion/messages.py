@@ -46,9 +46,9 @@ class Drawn(Generation):
 
 def segments_of(reply: Generation) -> list[Segment]:
     """Give each position a segment. It depends on nothing but its own records, so trainers can batch it freely."""
-    assert isinstance(reply, Drawn) and reply.versions is not None
+    assert isinstance(reply, Drawn)
     segments = []
-    for place, (logprob, version) in enumerate(zip(reply.logprobs, reply.versions, strict=True)):
+    for place, (logprob, version) in enumerate(zip(reply.logprobs, reply.versions or (), strict=True)):
         records = {name: Record(0, own.values[place : place + 1]) for name, own in reply.records.items()}
         segments.append(segment := Segment([], records={name: [own] for name, own in reply.conditioning.items()}))
         segment.append(Generation([], [logprob], "stop", [version], records=records))

@@ -78,7 +78,7 @@ def cps_step(sigmas: list[float], index: int, noise_level: float, guidance: floa
     return Step(sigma, guidance, 1 - after + kept, of_velocity, deviation, of_velocity**2 / (2 * deviation**2))
 
 
-def regression_step(sigma: float, guidance: float) -> Step:
+def regression_step(sigma: float | Tensor, guidance: float) -> Step:
     """The target is the true velocity, so the negative log-prob is half the flow-matching loss, plus a constant."""
     return Step(sigma, guidance, 0.0, 1.0, 1.0, 1.0)
 

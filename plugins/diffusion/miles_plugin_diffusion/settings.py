@@ -61,13 +61,14 @@ class SdeSettings:
     )
     window_range: tuple[int, ...] = setting(
         (),
-        "The first step of the range, and the one after its last. Unset: all steps but the last.",
+        "The first step of the range, and the one after its last. Unset: the first half of the steps.",
         flag="--diffusion-sde-window-range",
         minimum=0,
     )
 
     def range_of(self, steps: int) -> range:
-        return range(*self.window_range) if self.window_range else range(steps - 1)
+        # Late steps have so little noise that their log-probs, and any rounding in them, would outweigh the rest.
+        return range(*self.window_range) if self.window_range else range(steps // 2)
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,11 @@ PROVIDERS = [
 
 def problems(config: Config) -> Iterator[str]:
     chosen = config.providers.get("reward", ())
+    choices = "Give --rm-type pickscore, ocr, compressibility or a function's dotted path, or --diffusion-rm-url."
     for name in (name for name in chosen if name in _FOR_TEXT):
-        remedy = "Use --diffusion-rm-url." if name == "remote_rm" else "Use pickscore, ocr, or a function of your own."
-        yield f"The reward {name} reads text, and would never see the image. {remedy}"
+        # That one takes the slot when nothing else does.
+        fault = "No reward of images is chosen" if name == "by_row" else f"The reward {name} would never see the image"
+        yield f"{fault}. {choices}"
     if "ocr" in chosen:
         yield from _ocr_lacks()
     if "image_server" in chosen:
