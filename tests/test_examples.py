@@ -15,9 +15,10 @@ def commands_of(example):
 
 
 COMMANDS = commands_of("*")
-DRY = [command for command in COMMANDS if command.endswith("--dry-run")]
-# The plugin ray's own tests run that one, sealed off from the network.
-RUN_HERE = [command for command in COMMANDS if command not in DRY + commands_of("ray_fsdp")]
+# Their plugins' own tests run these: one sealed off from the network, and the others on a pipeline.
+ELSEWHERE = commands_of("ray_fsdp") + commands_of("diffusion")
+DRY = [command for command in COMMANDS if command.endswith("--dry-run") and command not in ELSEWHERE]
+RUN_HERE = [command for command in COMMANDS if command not in DRY + ELSEWHERE]
 
 
 def test_every_example_config_has_a_command():

@@ -18,8 +18,12 @@ reward:
   type: squares.as_prompted
 loss:
   objective: nft
+nft:
+  beta: 0.1
+  # The corner is settled at the two highest levels of noise.
+  timestep_fraction: 0.34
 optim:
-  lr: 3e-4
+  lr: 1e-3
 train:
   steps: 100
   micro_batch_size: 256

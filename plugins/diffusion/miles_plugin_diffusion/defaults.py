@@ -37,7 +37,7 @@ def for_run(given: Mapping[str, Any]) -> dict[str, Any]:
 def _for_fine_tuning(given: Mapping[str, Any]) -> dict[str, Any]:
     # The engine holds the text encoders and the VAE, so it runs even if nothing is evaluated.
     found = {"rollout.source": "images", "rollout.schedule": "images", "debug.train_only": False}
-    return found | {"data.label_key": "image"} | ({} if given.get("reward.terms") else {"reward.type": "none"})
+    return found | ({} if given.get("reward.terms") else {"reward.type": "none"})
 
 
 def _for_rl(given: Mapping[str, Any], objective: str) -> dict[str, Any]:

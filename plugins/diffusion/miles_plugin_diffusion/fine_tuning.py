@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import io
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def source(settings: DataSettings, context: RunContext) -> Source:
-    return source_of(settings, context, _to_prompt)
+    # Not a default of the setting, which evaluation sets would take over.
+    return source_of(replace(settings, label_key=settings.label_key or "image"), context, _to_prompt)
 
 
 def _to_prompt(row: int, example: Example, settings: DataSettings, context: RunContext) -> tuple[Prompt, int]:
@@ -74,7 +76,7 @@ class ImageSchedule:
         for episode, reply in zip((own for group in groups for own in group.episodes), replies, strict=True):
             episode.segments, episode.status, episode.reward = segments_of(reply), "completed", 0.0
             # It may be a whole image, which the samples' log is not for.
-            episode.prompt = Prompt(episode.prompt.row, episode.prompt.text, [], episode.label.get("path"))
+            episode.prompt = replace(episode.prompt, label=episode.label.get("path"))
         return [group for group in groups if await rollouts.accept(group)]
 
 

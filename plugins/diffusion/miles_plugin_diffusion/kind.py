@@ -1,12 +1,10 @@
 """The kind of model `diffusion`: a pipeline, its family, and the sizes that follow from both."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from miles_core import InputError, ModelKind, ModelSource, Policy, RunContext, Sampling, Segment
 from miles_plugin_diffusion import families
@@ -15,13 +13,8 @@ from miles_plugin_diffusion.messages import ImageRequest, Job, segments_of
 from miles_plugin_diffusion.pipeline_files import INDEX, TRANSFORMER, PipelineFiles
 from miles_plugin_diffusion.settings import DiffusionSettings
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _SCHEDULER = "FlowMatchEulerDiscreteScheduler"
 _PROBE = Job("a probe", 0, steps=2, renoised=1, is_probe=True)
-# A working model misses a target by a few deviations, and this is hundreds.
-_LEAST_LOGPROB = -1e5
 
 
 class DiffusionModel(ModelKind):
@@ -130,11 +123,6 @@ class DiffusionModel(ModelKind):
         own = PipelineFiles(source.path, source.flag)
         parts = own.parts if is_actor else [TRANSFORMER]
         return {f"{part}/{file.name}": file for part in parts for file in own.files_of(part)}
-
-    def logprob_fault(self, logprobs: Tensor) -> str | None:
-        if not logprobs.isfinite().all():
-            return "velocities are not finite"
-        return "velocities are far from any that were sampled" if logprobs.min() < _LEAST_LOGPROB else None
 
     def finish_export(self, folder: Path) -> None:
         if not (folder / TRANSFORMER).is_dir():

@@ -120,9 +120,9 @@ def test_two_ranks_train_as_one_does():
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("family", FAMILIES)
-def test_two_ranks_resume_exactly(family):
-    changes = SHARDED | NFT | LORA | {"ema.decay_ramp": 0.2, "diffusion_kl.beta": 0.1}
+@pytest.mark.parametrize(("family", "dtype"), [("qwen_image", "float32"), ("flux", "bfloat16")])
+def test_two_ranks_resume_exactly(family, dtype):
+    changes = SHARDED | NFT | LORA | {"ema.decay_ramp": 0.2, "diffusion_kl.beta": 0.1, "model.dtype": dtype}
     unbroken = trained("unbroken", changes, family)
     trained("broken", changes | {"train.steps": 1}, family)
     trained("broken", changes | {"run.load": "broken"}, family).assert_same_as(unbroken)
@@ -198,10 +198,11 @@ FINE_TUNING = {"loss.objective": "sft_loss", "reward.type": None, "rollout.n_sam
 @integration
 def test_fine_tuning_fits_the_images_of_a_file_or_of_parquet():
     rows = image_rows("data")
-    changes = FINE_TUNING | {"train.steps": 10, "optim.lr": 3e-3}
+    changes = FINE_TUNING | {"train.steps": 10, "optim.lr": 3e-3, "reward.type": "compressibility"} | evaluated()
     run = trained("run", changes | {"data.path": str(write_rows(Path("data/rows.jsonl"), rows))})
     losses = [own - math.log(2 * math.pi) / 2 for own in run.column("train/nll")]
     assert losses[-1] < 0.8 * losses[0]
+    assert run.evals[0]["eval/held"] != run.evals[1]["eval/held"]
     assert max(run.column(GAP)) < 1e-5
 
     stored = [row | {"image": {"bytes": Path("data", row["image"]).read_bytes(), "path": None}} for row in rows]
