@@ -19,17 +19,16 @@ reward:
 loss:
   objective: nft
 nft:
-  beta: 0.1
   # The corner is settled at the two highest levels of noise.
   timestep_fraction: 0.34
 optim:
-  lr: 1e-3
+  lr: 3e-4
 train:
-  steps: 100
+  steps: 150
   micro_batch_size: 256
 eval_sets:
   paths:
     squares: prompts.jsonl
   n_samples: 20
 eval:
-  interval: 20
+  interval: 30

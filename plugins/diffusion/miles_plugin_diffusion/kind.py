@@ -1,7 +1,6 @@
 """The kind of model `diffusion`: a pipeline, its family, and the sizes that follow from both."""
 
 import shutil
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -141,9 +140,3 @@ class DiffusionModel(ModelKind):
 
     async def sample_probe(self, policy: Policy) -> Segment:
         return segments_of(await policy.sample(ImageRequest(_PROBE, seed=0)))[0]
-
-    def estimate(self) -> Iterator[str]:
-        from miles_plugin_diffusion.memory import Estimate
-
-        self.sampling()
-        return Estimate.of(self, self._context, may_be_elsewhere=True).lines()

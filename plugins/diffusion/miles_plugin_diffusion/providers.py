@@ -1,5 +1,7 @@
 """What the plugin offers for the core's slots. Only the factories import torch."""
 
+from collections.abc import Iterator
+
 from miles_bundled_data.settings import DataSettings
 from miles_bundled_torch.settings import TorchSettings
 
@@ -15,6 +17,14 @@ from miles_plugin_diffusion.settings import (
     NftSettings,
     SdeSettings,
 )
+
+
+class _EstimatedModel(DiffusionModel):
+    def estimate(self) -> Iterator[str]:
+        from miles_plugin_diffusion.memory import Estimate
+
+        self.sampling()
+        return Estimate.of(self, self._context, may_be_elsewhere=True).lines()
 
 
 def _engine(settings: EngineSettings, context: RunContext) -> Engine:
@@ -38,7 +48,7 @@ def _sharded_trainer(settings: TorchSettings, context: RunContext) -> Trainer:
 MODELS = [
     Provider(
         "diffusion",
-        DiffusionModel,
+        _EstimatedModel,
         slot="model",
         settings=DiffusionSettings,
         default=True,
