@@ -17,7 +17,7 @@ from miles_plugin_diffusion.kind import DiffusionModel
 from miles_plugin_diffusion.pipeline_files import TRANSFORMER, PipelineFiles
 from miles_plugin_diffusion.settings import EngineSettings
 
-KEPT_PER_BLOCK = 28
+KEPT_PER_BLOCK = 32
 """For the backward pass, a block keeps about this many values for each token and each unit of its width."""
 # The same for what a block holds at once without a gradient, and the values for each pixel in the VAE's last layers.
 _WORKING, _DECODING = 12, 1024

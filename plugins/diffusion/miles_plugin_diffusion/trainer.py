@@ -56,7 +56,7 @@ class DiffusionTrainer(Trainer, capabilities.AdapterTrainer, capabilities.EmaTra
         config = self._config
         actor = self._kind.pipeline.load_transformer(self._dtype if config.lora.rank else torch.float32)
         parameters = dict(actor.named_parameters())
-        self._buffers = {name: own.clone() for name, own in actor.state_dict().items() if name not in parameters}
+        self._buffers = exporting.on_the_host(own for own in actor.state_dict().items() if own[0] not in parameters)
         for name in self._buffers:
             # The engine computes with them in this type, and exports get them as they were.
             actor.get_buffer(name).data = actor.get_buffer(name).to(self._dtype)

@@ -92,14 +92,17 @@ class TestTheModel(WithImages, testing.ModelContract):
     pass
 
 
+@pytest.mark.integration
 class TestTheAdvantage(WithImages, testing.AdvantageContract):
     pass
 
 
+@pytest.mark.integration
 class TestTheNftLoss(WithVelocities, testing.ObjectiveContract):
     changes = {"loss.objective": "nft"}  # noqa: RUF012
 
 
+@pytest.mark.integration
 class TestTheKlTerm(WithVelocities, testing.LossTermContract):
     changes = {"diffusion_kl.beta": 0.1}  # noqa: RUF012
 

@@ -153,6 +153,7 @@ class TestCompressibility(ScoringImages):
     __test__, changes = True, {"reward.type": "compressibility"}
 
 
+@pytest.mark.integration
 class TestPickScore(ScoringImages):
     __test__ = True
     changes = property(lambda self: {"reward.type": "pickscore", "pickscore.model_path": clip_style("CLIP")})

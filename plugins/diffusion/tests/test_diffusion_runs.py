@@ -69,6 +69,7 @@ def test_diffusers_loads_the_export_and_the_adapter(family):
     assert merged("red", height=8, width=8, num_inference_steps=2).images[0].size == (8, 8)
 
 
+@integration
 def test_evaluations_have_fixed_latents_and_no_noise_and_groups_share_a_window():
     events, changes = [], {"optim.lr": 0, "diffusion.num_steps": 5, "sde.num_steps": 2, "sde.window_range": [1, 4]}
     changes |= {"diffusion.eval_num_steps": 2, "diffusion.guidance_scale": 1, "rollout.batch_size": 4}
@@ -126,7 +127,7 @@ def test_two_ranks_resume_exactly(family, dtype):
     unbroken = trained("unbroken", changes, family)
     trained("broken", changes | {"train.steps": 1}, family)
     trained("broken", changes | {"run.load": "broken"}, family).assert_same_as(unbroken)
-    assert max(unbroken.column(PROBE)) < 1e-5
+    assert max(unbroken.column(PROBE)) < (1e-5 if dtype == "float32" else 5e-3)
 
 
 @integration
