@@ -1,11 +1,13 @@
 """From rows to prompts."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from loguru import logger
-from miles_bundled_vision import ImageError
+from miles_bundled_vision import IMAGE, MARK, ImageError
 
 from miles_bundled_data.chats import with_calls_fitted
 from miles_bundled_data.columns import Columns, Example
@@ -16,7 +18,7 @@ from miles_bundled_data.names import label_of
 from miles_bundled_data.nested import Chat, plain_text
 from miles_bundled_data.rows import read_rows
 from miles_bundled_data.settings import DataSettings
-from miles_core import InputError, MilesError, Prompt, RunContext, Tokenized
+from miles_core import Attachment, InputError, MilesError, Prompt, RunContext, Tokenized
 
 ORIGINAL = "original_row"
 """This is the metadata that holds the `prompt` before any template, and all `columns`, for the rewards that need them.
@@ -75,6 +77,10 @@ class PromptMaker:
         # Another episode may add a turn first, and `miles data` also shows what is for fine-tuning.
         self._needs_open_turn = context.config.providers.get("episode") in (("single_turn",), ("tools",))
 
+    @cached_property
+    def _has_tokenizer(self) -> bool:
+        return self._context.built("model")[0].info() is not None
+
     @property
     def limit(self) -> int:
         context_length = self._context.model.context_length
@@ -82,7 +88,8 @@ class PromptMaker:
 
     def make(self, row: int, example: Example, to_play: bool = False) -> Prompt | None:
         """Return the prompt, or None if it is too long. Its images are stored only if it is `to_play`."""
-        if len(plain_text(example.content)) > _CHARACTERS_PER_TOKEN * (limit := self.limit):
+        limit = self.limit if self._has_tokenizer else math.inf
+        if len(plain_text(example.content)) > _CHARACTERS_PER_TOKEN * limit:
             return None
         prompt, length = self.render(row, example := self.images.load(example))
         if to_play and length <= limit:
@@ -92,6 +99,8 @@ class PromptMaker:
     def render(self, row: int, example: Example) -> tuple[Prompt, int]:
         example = self.images.load(example)
         self._has_shown_an_image |= bool(example.files)
+        if not self._has_tokenizer:
+            return self._without_tokens(row, example), 0
         model, chat, arguments = self._context.model, None, template_arguments(example, self._settings)
         try:
             if self._convert is not None:
@@ -117,6 +126,18 @@ class PromptMaker:
             logger.warning(message, example.origin, PLACEHOLDER)
         return self._checked(row, example, text, tokenized, chat, arguments), len(token_ids)
 
+    def _without_tokens(self, row: int, example: Example) -> Prompt:
+        """Its images span no tokens, and its kind of model decides what they are for."""
+        if not isinstance(text := example.content, str):
+            raise InputError(f"{example.origin} is a chat, but this kind of model takes a plain text.")
+        example = dataclasses.replace(example, content=MARK.sub("", text))
+        if self._convert is None:
+            prompt = self.unrendered(row, example)
+        else:
+            prompt, _ = self._convert(row, example, self._settings, self._context)
+        images = tuple(Attachment(IMAGE, digest, 0, 0) for digest in MARK.findall(text))
+        return dataclasses.replace(prompt, dataset=self._naming.dataset, attachments=images)
+
     def unrendered(self, row: int, example: Example) -> Prompt:
         chat = None if isinstance(example.content, str) else example.content
         return self._checked(
@@ -134,6 +155,10 @@ class PromptMaker:
                 self.unrendered(row, checked)
             except MilesError:
                 # A reward may have missed the template or the tokens.
+                self.render(row, example)
+        elif not self._has_tokenizer:
+            # A row without an image may have nothing to fine-tune on.
+            if not example.image_cells:
                 self.render(row, example)
         elif example.label is None and (isinstance(chat := example.content, str) or chat[-1]["role"] != "assistant"):
             # It may have no reply to fine-tune on.

@@ -4,7 +4,7 @@ from miles_bundled_vision import IMAGE
 
 from miles_bundled_torch.family_choice import check_attachments
 from miles_bundled_torch.settings import ROUTES, EngineSettings, TorchSettings
-from miles_core import Command, Engine, KeptSets, Provider, RunContext, Trainer
+from miles_core import Command, Engine, KeptSets, Provider, RunContext, Trainer, capabilities
 
 
 def _engine(settings: EngineSettings, context: RunContext) -> Engine:
@@ -39,6 +39,10 @@ def _lacks() -> list[str]:
 
 
 async def _estimate(arguments: list[str], context: RunContext) -> None:
+    if capabilities.implements(kind := context.built("model")[0], capabilities.EstimatingModel):
+        for line in kind.estimate():
+            print(line)
+        return
     from miles_bundled_torch.memory.command import show
 
     show(context)
