@@ -36,8 +36,9 @@ def test_a_cluster_recipe_resolves(miles, monkeypatch, command):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("command", RUN_HERE)
-def test_an_example_runs(miles, model, tmp_path, monkeypatch, command):
+def test_an_example_runs(miles, model, vision_model_of, tmp_path, monkeypatch, command):
     monkeypatch.chdir(ROOT)
+    model = vision_model_of("smolvlm") if command in commands_of("vision") else model
     result = miles(*shlex.split(command), "--hf-checkpoint", model, "--num-rollout", 2, "--save", tmp_path / "run")
     assert result.status == 0, result.err
     run = Run(tmp_path / "run")
@@ -64,3 +65,12 @@ def test_the_mixed_example_improves_on_both_sets(miles):
     print({key: (before[key], after[key]) for key in ("eval/sums", "eval/products")})
     assert after["eval/sums"] > before["eval/sums"] + 0.2
     assert after["eval/products"] > before["eval/products"] + 0.2
+
+
+@pytest.mark.acceptance
+def test_the_vision_example_learns_from_the_pictures(miles):
+    assert miles("train", ROOT / "examples/infra_features/vision/config.yaml", "--save", "run").status == 0
+    before, after = Run(Path("run")).evals
+    print({key: (before[key], after[key]) for key in ("eval/held_out", "eval/blank")})
+    assert after["eval/held_out"] >= before["eval/held_out"] + 0.2
+    assert after["eval/blank"] <= 0.25
