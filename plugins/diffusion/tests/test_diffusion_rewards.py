@@ -35,14 +35,14 @@ async def upstream(args, samples):
     assert samples[0].generated_image.size == (6, 4)
     return [round(255 * float(sample.generated_output[0].mean())) for sample in samples]
 
+def of_the_row(generated_image, metadata): return metadata["output"]
 def misnamed(image, prompt): return 0
 """
 
 
-def scores(changes, images, prompt="red top"):
-    group = testing.make_group(
-        [0.0] * len(images), prompt=testing.make_prompt(prompt, None if '"' in prompt else 4, metadata={"bonus": 10})
-    )
+def scores(changes, images, prompt="red top", **metadata):
+    row = testing.make_prompt(prompt, None if '"' in prompt else 4, metadata={"bonus": 10} | metadata)
+    group = testing.make_group([0.0] * len(images), prompt=row)
     for episode, image in zip(group.episodes, images, strict=True):
         episode.reward, episode.metadata["output"] = None, Output(image)
     asyncio.run(context_of({"reward.type": None} | changes).rewards.score(group))
@@ -70,6 +70,11 @@ def noise(size=(6, 4)):
 def test_a_function_gets_the_image(changes, expected):
     Path("mine.py").write_text(FUNCTIONS)
     assert scores(changes, reds()) == expected
+
+
+def test_the_image_does_not_displace_the_rows_own_metadata():
+    Path("mine.py").write_text(FUNCTIONS)
+    assert scores({"reward.type": "mine.of_the_row"}, reds(), output=3) == [3, 3]
 
 
 def test_a_function_that_would_miss_the_image_is_refused():

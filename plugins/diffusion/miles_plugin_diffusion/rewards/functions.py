@@ -7,12 +7,19 @@ from typing import Any
 from miles_core import Episode, InputError, Provider, load_function
 from miles_plugin_diffusion.output import OUTPUT, generated_image
 
+
+def _metadata(episode: Episode) -> dict[str, Any]:
+    """Leave out the image, and give back what the row had under its key."""
+    others = {name: own for name, own in episode.metadata.items() if name != OUTPUT}
+    return others | {name: own for name, own in episode.prompt.metadata.items() if name == OUTPUT}
+
+
 _IMAGE = "generated_image"
 _ARGUMENTS: dict[str, Callable[[Episode], Any]] = {
     _IMAGE: generated_image,
     "prompt": lambda episode: episode.prompt.text,
     "label": lambda episode: episode.label,
-    "metadata": lambda episode: {name: own for name, own in episode.metadata.items() if name != OUTPUT},
+    "metadata": _metadata,
     "episode": lambda episode: episode,
 }
 _OF_TEXT_OR_INPUTS = {"completions", "completion_ids", "image", "images"}
