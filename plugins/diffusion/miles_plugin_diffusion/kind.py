@@ -102,7 +102,9 @@ class DiffusionModel(ModelKind):
 
     def sampling(self) -> Sampling:
         """The core asks before any weights load, so this also checks the settings against the pipeline."""
-        _ = self.latent_shape, self._scheduler
+        _ = self.latent_shape
+        if self._scheduler.get("shift_terminal") and self.settings.eval_num_steps == 1:
+            raise InputError("--diffusion-eval-num-steps must be 2 or more, as this scheduler has a shift_terminal.")
         if not self.is_guided and self.settings.negative_prompt:
             raise InputError("--diffusion-negative-prompt would have no effect, as this run has no pass that reads it.")
         return Sampling(self.settings.num_steps)

@@ -30,7 +30,8 @@ class PipelineFiles:
         except (InputError, MemoryError):
             raise
         except Exception as error:
-            raise InputError(f"Cannot load the pipeline {self.path} ({self._flag}): {error!s:.600}") from error
+            where = "" if Path(self.path).is_dir() else ", which is no folder, from the hub"
+            raise InputError(f"Cannot load the pipeline {self.path} ({self._flag}){where}: {error!s:.600}") from error
 
     def _json(self, name: str) -> dict[str, Any]:
         from huggingface_hub import hf_hub_download

@@ -15,6 +15,10 @@ from tiny_pipelines import EXAMPLE, FAMILIES, context_of, pipeline_of, prompts_f
 from miles_core import InputError
 from miles_core.driver.assembly import Assembly
 
+UNSCORED = {"path": "rows.jsonl"}
+SCORED = UNSCORED | {"reward": "compressibility"}
+ONLY_SCORED = {"reward.type": None, "data.path": None, "data.sets": {"a": SCORED}}
+
 
 def dry_run(miles, flags):
     result = miles("train", "--plugin", "diffusion", *as_words(small_run()), *flags.split(), "--dry-run")
@@ -50,6 +54,8 @@ def test_nft_samples_from_the_ema_with_no_correction_even_beside_fully_async(mil
         ({"train.backend": "fsdp"}, "diffusion_fsdp"),
         ({"reward.type": "math"}, "math would never see the image"),
         ({"reward.type": None}, "No reward of images"),
+        ({"reward.type": None, "data.path": None, "data.sets": {"a": SCORED, "b": UNSCORED}}, "No reward of images"),
+        (ONLY_SCORED | {"eval_sets.paths": {"b": "rows.jsonl"}}, "No reward of images"),
         ({"kl.use_loss": True}, "--diffusion-kl-beta"),
         ({"loss.objective": "nft", "sde.noise_level": 0.5}, "nothing in this run reads it"),
         ({"loss.objective": "nft", "rollout.episode": "flow_grpo"}, "trains on the episode nft"),
@@ -66,6 +72,7 @@ def test_nft_samples_from_the_ema_with_no_correction_even_beside_fully_async(mil
         ({"diffusion.guidance_scale": 1, "diffusion.negative_prompt": "blue"}, "would have no effect"),
         ({"diffusion.family": "flux"}, "not of --diffusion-model-family flux"),
         ({"model.path": "."}, "has no model_index.json"),
+        ({"model.path": "./runs/absent"}, "which is no folder, from the hub"),
         ({"lora.rank": 2, "lora.target_modules": ["q_proj"]}, "q_proj is not a linear layer"),
         ({"data.path": "rows.jsonl"}, "line 1 is a chat"),
         ({"torch.device_memory_gib": 1e-6}, "does not fit"),
@@ -86,6 +93,19 @@ def test_a_pipeline_of_another_kind_is_refused(part, name, problem):
     index.write_text(json.dumps(json.loads(index.read_text()) | {part: name}))
     with pytest.raises(InputError, match=problem):
         Assembly(context_of({"model.path": "other"}), None)
+
+
+def test_datasets_with_rewards_of_their_own_need_none_of_the_run():
+    write_rows(Path("rows.jsonl"), [{"prompt": "red"}])
+    config = context_of(ONLY_SCORED | {"eval_sets.paths": {"a": "rows.jsonl"}}).config
+    assert config.reward_weights("data.sets.a.reward") == {"compressibility": 1}
+
+
+def test_one_step_is_refused_where_the_scheduler_would_divide_by_zero():
+    changes = {"diffusion.eval_num_steps": 1, "eval_sets.paths": {"held": prompts_file()}}
+    assert context_of(changes).built("model")[0].sigmas(1) == [1, 0]
+    with pytest.raises(InputError, match="--diffusion-eval-num-steps must be 2 or more"):
+        Assembly(context_of(changes, "qwen_image"), None)
 
 
 def test_a_reference_of_another_family_is_refused():

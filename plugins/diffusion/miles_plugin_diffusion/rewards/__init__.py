@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from miles_bundled_data.sets import training_sets
+from miles_bundled_data.settings import DataSettings
 from miles_bundled_graders import EntrySettings
 from miles_bundled_graders.providers import PROVIDERS as _BUNDLED
 
@@ -40,10 +42,25 @@ PROVIDERS = [
 ]
 
 
+def _reward_keys(config: Config) -> list[str | None]:
+    """Return the key that could give each dataset a reward of its own. None stands for prompts without one."""
+    keys: list[str | None] = []
+    if "source" in config.providers:
+        names = training_sets(config.section(DataSettings)) if config.providers["source"] == ("file",) else ()
+        keys += [f"data.sets.{name}.reward" for name in names] or [None]
+    for evaluator in config.providers.get("evaluator", ()):
+        if evaluator == "eval_sets":
+            keys += [own.reward_key(name) for name, own in config.sections[evaluator].each().items()]
+        else:
+            keys.append(None)
+    return keys or [None]
+
+
 def problems(config: Config) -> Iterator[str]:
     chosen = config.providers.get("reward", ())
     choices = "Give --rm-type pickscore, ocr, compressibility or a function's dotted path, or --diffusion-rm-url."
-    for name in (name for name in chosen if name in _FOR_TEXT):
+    in_use = {name for key in _reward_keys(config) for name in config.reward_weights(key)}
+    for name in (name for name in chosen if name in _FOR_TEXT and (name != "by_row" or name in in_use)):
         # That one takes the slot when nothing else does.
         fault = "No reward of images is chosen" if name == "by_row" else f"The reward {name} would never see the image"
         yield f"{fault}. {choices}"
