@@ -36,7 +36,9 @@ def _content(path: Path) -> str | bytes:
         return path.read_bytes()
     files = (own.relative_to(path) for own in sorted(path.rglob("*")) if own.is_file() and own.suffix != ".pyc")
     text = "".join(f"{own}\n" for own in files) if path.is_dir() else path.read_text("utf-8")
-    return f"# {path.relative_to(ROOT).as_posix()}\n\n````{path.suffix[1:]}\n{text}````\n"
+    # Source would crowd the manual out of the search's results.
+    unsearched = "---\nsearch: {exclude: true}\n---\n"
+    return f"{unsearched}# {path.relative_to(ROOT).as_posix()}\n\n````{path.suffix[1:]}\n{text}````\n"
 
 
 def on_config(config: Any) -> None:

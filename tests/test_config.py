@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from miles_core import InputError
-from miles_core.config import limits
+from miles_core.config import limits, spelling
 from miles_core.config.files import read_config
 from miles_core.plugins.discovery import PluginSet
 
@@ -279,3 +279,20 @@ def test_a_glob_and_trl_functions_are_found_beside_the_config(resolved, miles, t
 def test_a_null_among_template_variables_is_kept(resolved):
     config = resolved("quickstart", "--apply-chat-template-kwargs", '{"documents": null}')
     assert config["data"]["chat_template_kwargs"] == {"documents": None}
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("--steps", "--num-rollout"), ("--batch-size", "--rollout-batch-size")])
+def test_another_trainers_flag_is_answered_with_ours(miles, typed, meant):
+    assert f"Did you mean {meant}?" in miles("train", "quickstart", typed, 2, "--dry-run").err
+
+
+def test_the_flags_that_other_trainers_names_lead_to_exist_and_those_names_do_not():
+    flags = PluginSet().catalog.by_flag
+    assert spelling._ELSEWHERE.keys() <= flags.keys()
+    assert not flags.keys() & " ".join(spelling._ELSEWHERE.values()).split()
+
+
+def test_a_run_folder_is_not_taken_for_a_config_nor_a_config_for_data(miles, train):
+    folder = train({"train.steps": 1}).folder
+    assert f"give --load {folder}" in miles("train", folder).err
+    assert "looks like a config" in miles("data", folder / "config.yaml").err

@@ -27,7 +27,8 @@ FOREIGN = {
     "--rehearse",
     "--enable-deterministic-inference",
 }
-FOREIGN |= {"--preferred-sampling-params"}
+FOREIGN |= {"--preferred-sampling-params", "--enable-token-space-processor", "--rl-on-policy-target"}
+FOREIGN |= {"--language-model-only", "--language-only"}
 
 
 def blocks(page, language):
@@ -93,7 +94,7 @@ def test_the_site_builds_in_strict_mode_and_can_be_searched(tmp_path):
     run(sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path / "site", cwd=ROOT)
     entries = json.loads((tmp_path / "site/search/search_index.json").read_text())["docs"]
     assert any(own["location"].startswith("glossary.html") and "Verdict" in own["text"] for own in entries)
-    assert 'href="repository/examples/infra_features/vision/README.html"' in (tmp_path / "site/vision.html").read_text()
+    assert 'href="repository/examples/infra_features/vision/index.html"' in (tmp_path / "site/vision.html").read_text()
 
 
 def test_each_link_leads_somewhere():

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from loguru import logger
+
 from miles_core.config.adapters import fetch_adapters
 from miles_core.config.files import recipe_names
 from miles_core.config.flags import CommandLine
@@ -139,6 +141,7 @@ def perform(task: Task, line: CommandLine) -> int:
     plan = _checked_plan(task, line, request, plugins, problems)
     if line.dry_run:
         print(plan.to_yaml(), end="")
+        logger.info("The settings are valid. A dry run reads neither the model nor the data: `miles data` checks that.")
         return 0
     if fetch_adapters(plan.config):
         plan = _checked_plan(task, line, request, plugins, problems)
@@ -184,6 +187,11 @@ def _base_request(task: Task, line: CommandLine) -> Request:
     first, options = next(iter(line.arguments), None), dict(line.options)
     if task.takes == "config":
         load = options.get("--load") or options.get("run.load") or [""]
+        if first and not load[0] and (Path(first).expanduser() / "metrics.jsonl").is_file():
+            raise InputError(
+                f"{first} is a run folder. To use its checkpoint, give --load {first}. "
+                f"To start anew with its settings, give {Path(first, 'config.yaml')}."
+            )
         return Request.based_on(first, load[0], bool(options.keys() & {"--hf-checkpoint", "model.path"}))
     if task.takes == "arguments" or first is None:
         return Request()

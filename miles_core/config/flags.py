@@ -13,7 +13,7 @@ from miles_core.config.problems import Problems
 from miles_core.config.request import Given
 from miles_core.config.schema import Config
 from miles_core.config.settings import Setting
-from miles_core.config.spelling import respelling
+from miles_core.config.spelling import flag_for
 from miles_core.types.errors import InputError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\.[\w-]+)+)=(.*)", re.DOTALL)
@@ -111,7 +111,7 @@ class CommandLine:
     def _unknown_flags(self, flags: list[str], catalog: Catalog) -> list[str]:
         by_advice: dict[str, list[str]] = {}
         for flag in dict.fromkeys(flags):
-            advice = self.advice.get(flag) or respelling(flag.replace("_", "-"), catalog.by_flag).strip()
+            advice = self.advice.get(flag) or flag_for(flag.replace("_", "-"), catalog.by_flag)
             by_advice.setdefault(advice or "--help lists the flags.", []).append(flag)
         return [
             f"Unknown flag {first}{', and likewise ' * bool(others)}{', '.join(others)}. {advice}"

@@ -2,11 +2,33 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from miles_core.types.errors import suggestion
 
 _LEAST_LIKENESS = 0.75
+# What other trainers call the main flags. The nearest spelling of these would mean something else.
+_ELSEWHERE = {
+    "--hf-checkpoint": "--model --model-name --model-path --model-name-or-path",
+    "--prompt-data": "--data --dataset --dataset-name --train-data --train-file",
+    "--rm-type": "--reward --reward-func --reward-function",
+    "--num-rollout": "--steps --max-steps --num-steps --train-steps",
+    "--num-epoch": "--epochs --num-epochs --num-train-epochs",
+    "--rollout-batch-size": "--batch-size",
+    "--n-samples-per-prompt": "--group-size --num-generations --n-samples",
+    "--rollout-max-response-len": "--max-tokens --max-new-tokens --max-completion-length",
+    "--rollout-temperature": "--temperature",
+    "--rollout-shuffle": "--shuffle",
+    "--lr": "--learning-rate",
+    "--save": "--output-dir",
+    "--load": "--resume --resume-from-checkpoint",
+}
+
+
+def flag_for(flag: str, known: Collection[str]) -> str:
+    """Return a sentence that offers the flag that was probably meant, or nothing."""
+    ours = next((own for own, others in _ELSEWHERE.items() if flag in others.split()), None)
+    return f"Did you mean {ours}?" if ours else respelling(flag, known).strip()
 
 
 def respelling(name: str, known: Iterable[str]) -> str:

@@ -57,6 +57,6 @@ def describe_rewards(groups: Sequence[Group]) -> str:
     episode = groups[-1].episodes[0]
     return (
         f"Rewards: {', '.join(f'{reward} ({count} times)' for reward, count in counts)}. "
-        f"For example, {episode.prompt.place}: prompt {episode.prompt.text[-200:]!r}, "
+        f"For example, {episode.prompt.place}: prompt {(episode.rendered_prompt or episode.prompt.text)[-200:]!r}, "
         f"response {episode.response[-200:]!r} ({episode.error or episode.status}), label {str(episode.label)[-80:]!r}."
     )

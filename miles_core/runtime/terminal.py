@@ -25,8 +25,11 @@ def _write(message: Any) -> None:
     record = message.record
     level = "" if record["level"].name == "INFO" else f"{record['level'].name.lower()}: "
     trace = traceback.format_exception(*record["exception"]) if record["exception"] else []
+    line = f"{level}{record['message']}\n"
+    # An error is read last. A warning goes first, or its traceback would pass for a crash.
+    text = "".join([line, *trace] if record["level"].name == "WARNING" else [*trace, line])
     # Looked up on each call, as a live display replaces the stream.
-    sys.stderr.write(printable(redact(f"{''.join(trace)}{level}{record['message']}\n")))
+    sys.stderr.write(printable(redact(text)))
 
 
 def log_to_terminal() -> None:

@@ -78,12 +78,16 @@ class Checkpoint:
             if saved != value and setting.fixed:
                 raise InputError(f"{setting.label} may not change on resume: it was {saved} and is now {value}.")
             if saved != value and shown(saved) != shown(value) and key not in PLACES:
-                logger.info("Changed since the checkpoint: {} was {} and is now {}.", key, shown(saved), shown(value))
+                # A warning is kept for the report, whose curves may change with the setting.
+                level = "INFO" if key.startswith("run.") or key in ("train.steps", "train.epochs") else "WARNING"
+                logger.log(
+                    level, "Changed since the checkpoint: {} was {} and is now {}.", key, shown(saved), shown(value)
+                )
         for slot, names in plan.config.providers.items():
             if shown(saved := self.state["chosen"].get(slot, list(names))) != shown(list(names)):
                 if slot in ("source", "trainer"):
                     raise InputError(f"The {slot} may not change on resume: it was {saved[0]} and is now {names[0]}.")
-                logger.info("Changed since the checkpoint: the {} was {} and is now {}.", slot, saved, list(names))
+                logger.warning("Changed since the checkpoint: the {} was {} and is now {}.", slot, saved, list(names))
 
 
 def _remedy(folder: Path) -> str:

@@ -42,7 +42,11 @@ def eval_lines(step: int, sets: Mapping[str, list[Group]]) -> Iterator[str]:
         for episode in (episode for group in groups for episode in group.episodes):
             attachments = [dataclasses.asdict(own) for segment in episode.segments for own in segment.attachments]
             row = {"step": step, "dataset": name, "row": episode.prompt.row, "episode": episode.index}
-            row |= {"prompt": episode.prompt.text, **_result(episode), "tokens": episode.sampled_tokens}
+            row |= {
+                "prompt": episode.rendered_prompt or episode.prompt.text,
+                **_result(episode),
+                "tokens": episode.sampled_tokens,
+            }
             extras = {"error": episode.error, "forfeited": episode.forfeited, "attachments": attachments}
             yield encode(row | {key: value for key, value in extras.items() if value}) + "\n"
 
@@ -54,7 +58,13 @@ def _result(episode: Episode, with_messages: bool = True) -> dict[str, Any]:
         "reward": episode.reward,
         "reward_terms": episode.reward_terms,
         "status": episode.status,
-    } | ({"messages": episode.conversation} if episode.conversation and with_messages else {})
+    } | (_conversation(episode) if with_messages else {})
+
+
+def _conversation(episode: Episode) -> dict[str, Any]:
+    if not (messages := episode.conversation):
+        return {}
+    return {"messages": messages, "first_reply": len(messages) - len(episode.new_messages)}
 
 
 def _with_tokens(segment: Segment, row: dict[str, Any]) -> bytes:

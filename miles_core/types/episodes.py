@@ -215,12 +215,22 @@ class Episode:
     """Chat turns keep their messages here. Rewards should read `messages`."""
     metrics: dict[str, float] = field(default_factory=dict)
     """A step logs each entry's mean as `rollout/NAME`. An episode that lacks one counts as 0."""
+    rendered_prompt: str | None = None
+    """Chat turns note here what the model read before its first reply, with any tools. The logs show it."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """This is the whole conversation in OpenAI's form, prompt included. A call's arguments are a dict."""
         opening = self.prompt.messages or [{"role": "user", "content": self.prompt.text}]
         return copy.deepcopy(self.conversation or [*opening, {"role": "assistant", "content": self.answer}])
+
+    @property
+    def new_messages(self) -> list[dict[str, Any]]:
+        """These are the `messages` from the model's first reply on, without the prompt's worked examples."""
+        messages, examples = self.messages, sum(own["role"] == "assistant" for own in self.prompt.messages or ())
+        # Counted by replies, since an agent may have put its own messages before the row's.
+        replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        return messages[replies[min(examples, len(replies) - 1)] :] if replies else []
 
     @property
     def answer(self) -> str:

@@ -29,7 +29,7 @@ def for_run(given: Mapping[str, Any]) -> dict[str, Any]:
     ranks = given.get("train.nodes", 1) * given.get("train.ranks_per_node", 1)
     if ranks > 1:
         found["train.backend"] = SHARDED
-    if ranks > 1 or given.get("train.backend") == SHARDED or given.get("rollout.schedule") == "fully_async":
+    if ranks > 1 or given.get("train.backend") == SHARDED:
         found["local.own_process"] = True
     return found | (_for_fine_tuning(given) if objective == "sft_loss" else _for_rl(given, objective))
 

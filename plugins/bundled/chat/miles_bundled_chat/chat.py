@@ -11,7 +11,7 @@ from miles_bundled_chat.chat_images import ChatImages
 from miles_bundled_chat.continuation import Written, continuation
 from miles_bundled_chat.fitting import PROBE_CALL, PROBE_TOOLS
 from miles_bundled_chat.messages import THINKING, Message, Tools, identity, normalised
-from miles_bundled_chat.rendering import ChatFormat
+from miles_bundled_chat.rendering import BREAK, ChatFormat
 from miles_bundled_chat.settings import ChatSettings
 from miles_core import (
     Episode,
@@ -239,6 +239,8 @@ class Chat:
             if self.turns:
                 raise self._ended("context")
             raise PromptTooLong(f"the first turn has {len(token_ids)} tokens, and the context has room for {room}")
+        if not self.turns:
+            episode.rendered_prompt = written.text.replace(BREAK, "")
         if not episode.segments[-1].response_ids:
             episode.segments.pop()
         episode.segments.append(Segment(token_ids, attachments=list(tokenized.attachments)))

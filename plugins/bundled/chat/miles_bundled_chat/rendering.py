@@ -12,7 +12,7 @@ from miles_bundled_chat.messages import Message, Tools
 from miles_core import Attachment, RunContext, Tokenized
 
 # A noncharacter. Tokens never span it, and it never becomes one.
-_BREAK = "\ufdd0"
+BREAK = "\ufdd0"
 
 
 class ChatFormat:
@@ -53,7 +53,7 @@ class ChatFormat:
 
     def tokens(self, text: str, is_start: bool) -> Tokenized:
         token_ids, attachments = list[int](), list[Attachment]()
-        for place, piece in enumerate(text.encode(errors="replace").decode().split(_BREAK)):
+        for place, piece in enumerate(text.encode(errors="replace").decode().split(BREAK)):
             tokenized = self._renderer.tokenize(piece, is_start=is_start and not place)
             attachments += [own.shifted(len(token_ids)) for own in tokenized.attachments]
             token_ids += tokenized.token_ids
@@ -66,5 +66,5 @@ class ChatFormat:
         """A program's output that spells a special token must not end its turn, or begin another's."""
         if message["role"] not in ("user", "tool"):
             return message
-        broken = partial(self._special.sub, lambda match: match[0][0] + _BREAK + match[0][1:])
+        broken = partial(self._special.sub, lambda match: match[0][0] + BREAK + match[0][1:])
         return message | {"content": with_text(message["content"], broken)}

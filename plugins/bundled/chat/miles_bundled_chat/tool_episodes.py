@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 from loguru import logger
@@ -91,13 +92,23 @@ class ToolEpisodes:
         except Exception as error:
             if call.name not in self._have_raised:
                 self._have_raised.add(call.name)
-                logger.opt(exception=error).warning(
+                logger.opt(exception=(type(error), error, _from_the_tool_on(error))).warning(
                     "The tool {} raised on {!r:.200}. The model reads the error, and only this first one is shown. "
                     "For a failure that is not the model's, raise miles_core.NoVerdict.",
                     call.name,
                     call.arguments,
                 )
             return redact(f"Error: {type(error).__name__}: {error}"), True
+
+
+def _from_the_tool_on(error: Exception) -> TracebackType | None:
+    """Leave out the frames that only led to the user's function."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
+        ("miles_core.", "miles_bundled_", "asyncio.")
+    ):
+        frames = frames.tb_next
+    return frames
 
 
 async def _result_of(function: Callable[..., Any], arguments: dict[str, Any]) -> Content:

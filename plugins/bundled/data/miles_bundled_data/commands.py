@@ -34,11 +34,17 @@ async def show_data(arguments: list[str], context: RunContext) -> None:
     """With a model, the prompts are rendered and tokenised, as in training."""
     settings, shown, images, image_tokens = context.config.section(DataSettings), 0, 0, 0
     if context.config.model.path is not None:
+        has_calls = False
         for prompt in filter(None, PromptSet(arguments[0], settings, context)):
             fields = {"row": prompt.row, "prompt": prompt.text, "label": prompt.label, "tokens": len(prompt.token_ids)}
             spans = [own.stop - own.start for own in prompt.attachments if own.kind == IMAGE]
             _print(fields, images=len(spans), image_tokens=sum(spans), metadata=prompt.metadata)
             shown, images, image_tokens = shown + 1, images + len(spans), image_tokens + sum(spans)
+            has_calls |= any(own.get("tool_calls") for own in prompt.messages or ())
+        if has_calls:
+            logger.info(
+                "With --tools, a run adds the tools to these prompts, and any calls that the template leaves out."
+            )
     elif settings.apply_chat_template or settings.max_prompt_len:
         raise InputError("--apply-chat-template and --rollout-max-prompt-len need a tokenizer. Give --hf-checkpoint.")
     else:

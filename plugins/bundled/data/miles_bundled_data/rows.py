@@ -129,6 +129,8 @@ def _some_of(files: list[str]) -> str:
 
 
 def _file_rows(path: str, likely_columns: Collection[str]) -> Iterator[Row]:
+    if _suffix(path) in (".yaml", ".yml"):
+        raise InputError(f"{path} looks like a config. Give a data file here, such as the one in its data.path.")
     try:
         with ExitStack() as stack:
             # Opened once and only peeked at, so that a pipe can be read too.

@@ -83,10 +83,11 @@ def _original(prompt: Prompt) -> tuple[Any, dict[str, Any]]:
 
 
 def _messages_after_the_prompt(episode: Episode) -> list[dict[str, Any]]:
-    """An agent may have put its own before the row's. Rewards grade the last, so that is never a tool's result."""
-    messages, examples = episode.messages, sum(own["role"] == "assistant" for own in episode.prompt.messages or ())
-    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    return messages[replies[min(examples, len(replies) - 1)] : replies[-1] + 1] if replies else []
+    """Rewards grade the last, so that is never a tool's result."""
+    messages = episode.new_messages
+    while messages and messages[-1]["role"] != "assistant":
+        messages.pop()
+    return messages
 
 
 def _with_pictures(arguments: dict[str, Any], picture: Callable[[str], Any]) -> dict[str, Any]:

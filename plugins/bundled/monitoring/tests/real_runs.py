@@ -59,6 +59,12 @@ class RealRuns:
         tools = {"tools.functions": [double], "rollout.max_response_len": 300, "debug.rollout_only": True}
         self.chat = train("chat", tools | evaluated | {"train.steps": 1}, plugin("engine", Calling()))
 
+        said = {"Twice 1?": "user", "It is 2.": "assistant", "Twice 21?": "user"}
+        chat = [{"role": role, "content": text} for text, role in said.items()]
+        path = write_rows(folder / "worked.jsonl", [{"messages": chat}])
+        worked = {"data.path": path, "eval_sets.paths": {"own": str(path)}, "rollout.batch_size": 1, "train.steps": 1}
+        self.worked = train("worked", tools | worked, plugin("engine", Calling()))
+
         # Step 2 trains on the first weights' tokens whatever the timing, as nothing is published before it.
         overlapped = {"train.steps": 6, "weights.interval": 2, "engine.own_process": False}
         self.asynchronous = train("asynchronous", overlapped, "fully_async")

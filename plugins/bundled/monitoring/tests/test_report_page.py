@@ -205,6 +205,17 @@ def test_a_multi_turn_run(open_report, real):
     assert "[tool]42" in texts(episode, ".response .masked:visible")[0]
 
 
+def test_a_rows_worked_example_is_shown_in_the_prompt_and_not_in_the_episode(open_report, real):
+    page = open_report(real.worked.folder)
+    for shown in ("Training", "Evaluation on own"):
+        page.select_option("#set", shown)
+        group = page.locator(".group").first
+        assert "Twice 21?" in group.locator("> div").first.inner_text()
+        assert "Twice" not in group.locator(".episode").first.inner_text()
+    # Only the run adds the tool's schema.
+    assert "Double it." in read_rows(real.worked.folder / "evals/step-000001.jsonl")[0]["prompt"]
+
+
 def test_a_run_of_a_vision_model(open_report, real):
     page = open_report(real.vision.folder)
     for shown in ("Training", "Evaluation on own"):

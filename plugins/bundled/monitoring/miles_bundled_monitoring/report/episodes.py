@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +64,9 @@ class Episodes:
         return {"groups": groups, "groupCount": len({entry.group for entry in entries}), "episodeCount": len(entries)}
 
     def _group(self, row: Row, is_training: bool) -> dict[str, Any]:
-        opening = list(takewhile(lambda message: message["role"] != "assistant", row.get("messages") or ()))
+        messages = row.get("messages") or []
+        replies = (place for place, message in enumerate(messages) if message["role"] == "assistant")
+        opening = messages[: row.get("first_reply", next(replies, None))]
         return {
             "row": f"{row['row']} of {row['dataset']}" if is_training and "dataset" in row else str(row["row"]),
             # As text, since JavaScript would round a long integer.

@@ -37,7 +37,7 @@ const SECTIONS = [
     leading: /^rollout\/tool_/,
     named: {
       "rollout/response_len/mean": "Mean length in tokens",
-      "rollout/response_len/max": "Longest reply",
+      "rollout/response_len/max": "Longest response, with observations",
       "rollout/truncated_ratio": "Share cut off",
       "rollout/entropy": "Entropy in nats",
       "rollout/turns": "Turns",
@@ -56,7 +56,7 @@ const SECTIONS = [
       "perf/overhead_seconds": "Overhead",
       "perf/rollout_tokens_per_second": "Sampling speed",
       "perf/train_tokens_per_second": "Training speed",
-      "perf/train_mfu": "Share of peak FLOPs",
+      "perf/train_mfu": "FLOPs, against a timed matrix product",
     },
   },
   {

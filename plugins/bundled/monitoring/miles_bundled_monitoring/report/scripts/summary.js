@@ -43,7 +43,7 @@ function warningsView({ count, shown }) {
     html(
       "li",
       {},
-      html("b", {}, step ? `After step ${step}` : "At the start"),
+      html("b", {}, step ? `After step ${step}` : "Before step 1 ended"),
       times > 1 && ` (${times} like it${last > step ? `, the last after step ${last}` : ""})`,
       `: ${message}`,
     );
