@@ -53,9 +53,9 @@ What providers build is under [Hooks](hooks.md). The names that most plugins nee
 _FAMILIES_HEAD = """\
 # Tested families
 
-Written by `make docs` from the lists in `tests/families.py`, which the tests run: a test fails if a cell is wrong. Most of
-SGLang's run in `make acceptance`. Each
-family is a checkpoint of four layers with random weights, on a CPU. A [model](models.md) that is not here usually works.
+Written by `make docs` from the lists in `tests/families.py`, which the tests run: a test fails if a cell is wrong. Some of
+them run only in `make acceptance`. Each family is a
+checkpoint of four layers with random weights, on a CPU. A [model](models.md) that is not here usually works.
 
 | Family | Engine `torch` | Trainers `torch`, `fsdp` | LoRA, reference, critic, resume | Routing replay | SGLang | Megatron | `true_on_policy` |
 |---|---|---|---|---|---|---|---|

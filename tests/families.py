@@ -146,6 +146,12 @@ def load_family(folder, dtype=torch.float32):
     return model_class(config).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
+def some_for_ci(names):
+    """One of each kind of layer is in `make test-all`, and the others are left to `make acceptance`."""
+    kinds = ("qwen3_moe", "qwen3_next", "gemma2", "gpt_oss", "deepseek_v3", "granite4_hybrid", "qwen3_vl", "gemma3_vl")
+    return [name if name in kinds else pytest.param(name, marks=pytest.mark.acceptance) for name in names]
+
+
 def some_for_make_test(names, *quick):
     """The others are left to `make test-all`."""
     return [name if name in quick else pytest.param(name, marks=pytest.mark.integration) for name in names]

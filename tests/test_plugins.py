@@ -135,7 +135,7 @@ def test_a_default_gives_way_to_the_config_and_an_unused_plugin_is_pointed_out(p
         ("@hookimpl\ndef miles_reward(): return Provider('math', divmod)", "already has a reward named 'math'"),
         ("@hookimpl\ndef miles_reward(): return [Provider.of(len), Provider.of(abs)]", "marks both"),
         ("@hookimpl\ndef miles_reward(): return Provider('x', divmod, settings=dict)", "frozen=True"),
-        ("MILES_API_VERSION = 99", "needs plugin API version 99, but miles-core 0.1.0 has version 1. Upgrade"),
+        ("MILES_API_VERSION = 99", "needs plugin API version 99, but miles-core 0.2.0 has version 1. Upgrade"),
         ("MILES_API_VERSION = '1'", "whole number"),
         ("MILES_REQUIRE = ['other']", "Did you mean MILES_REQUIRES?"),
         ("MILES_REQUIRES = 'other'", "must be a list"),

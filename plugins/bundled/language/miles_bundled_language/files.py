@@ -6,6 +6,7 @@ from pathlib import Path
 from miles_core import Config, ModelSource, loading_model
 
 _CONFIGS = ("config.json", "adapter_config.json")
+_PROCESSOR = ("processor_config.json", "preprocessor_config.json")
 _FOR_TEXT = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -24,7 +25,7 @@ def defining_files(source: ModelSource, is_actor: bool, config: Config) -> dict[
         files += _own_code(source.path, folder)
     adapted = _weights_and_configs(_on_this_machine(source.adapter)) if source.adapter else []
     if is_actor:
-        files += _files_for_text(folder)
+        files += _files_for_text(folder) + [folder / name for name in _PROCESSOR if (folder / name).is_file()]
         # The starting adapter's weights are in the checkpoint, but its tokenizer is not.
         adapted = _files_for_text(Path(start)) if (start := config.lora.adapter_path) else []
     named = {file.name: file for file in sorted(files)} | {f"adapter/{file.name}": file for file in adapted}
@@ -40,7 +41,8 @@ def _on_this_machine(path: str) -> Path:
     with loading_model(path):
         for suffix in ("safetensors", "bin"):
             weights = [f"{stem}*.{suffix}" for stem in ("model", "pytorch_model", "adapter_model")]
-            folder = Path(snapshot_download(path, allow_patterns=[*weights, *_CONFIGS], ignore_patterns="*/*"))
+            wanted = [*weights, *_CONFIGS, *_PROCESSOR]
+            folder = Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns="*/*"))
             if any(file for pattern in weights for file in folder.glob(pattern)):
                 break
     return folder

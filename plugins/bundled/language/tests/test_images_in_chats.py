@@ -152,3 +152,11 @@ def test_an_adapter_keeps_the_processors_settings(train, plan_of, vision_model_o
     context = Context(plan_of({"model.path": run.folder / "hf/adapter"}))
     found = context.renderer.tokenize(image_mark(Images(context).store(PICTURES[1])), is_start=True)
     assert found.token_ids.count(PLACEHOLDER) == 4
+
+
+def test_a_resume_notices_another_processor(train, vision_model_of, tmp_path):
+    settings = {"model.path": (folder := shutil.copytree(vision_model_of("smolvlm"), tmp_path / "model"))}
+    first = train(settings | {"train.steps": 1})
+    (file := folder / "processor_config.json").write_text(file.read_text().replace("0.5", "0.4"))
+    with pytest.raises(InputError, match=r"is a different one, in processor_config\.json"):
+        train(settings | {"run.load": first.folder})

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from families import FAMILIES, LATER, load_family, some_for_make_test
+from families import FAMILIES, LATER, load_family, some_for_ci, some_for_make_test
 from gradients import ALL_TERMS, BARE_GRADIENT, TEMPERATURE, assert_same_steps, one_short_group, trained, weights_in
 from runs import episode_of, plugin, segment_of, write_rows
 
@@ -86,7 +86,7 @@ def test_lora_needs_only_a_rank_and_its_adapter_fits_the_original_class(train, f
 
 @pytest.mark.integration
 @pytest.mark.xdist_group("fsdp")
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some_for_ci(FAMILIES))
 def test_with_a_reference_and_a_critic_two_ranks_equal_one_and_resume_exactly(family_of, name, tmp_path):
     settings = ALL_TERMS | {"model.path": family_of(name), "loss.advantage": "ppo", "optim.eps": 1e-2, "optim.lr": 1e-3}
     spread, steps = settings | {"train.backend": "fsdp", "train.ranks_per_node": 2}, [long_groups(), one_short_group()]
@@ -99,7 +99,7 @@ def test_with_a_reference_and_a_critic_two_ranks_equal_one_and_resume_exactly(fa
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some_for_ci(FAMILIES))
 def test_in_bfloat16_it_stays_on_the_fast_path_and_resumes_exactly(train, family_of, name, logs):
     settings = {"model.path": family_of(name), "model.dtype": "bfloat16", "optim.lr": 1e-3, "weights.check_equal": True}
     unbroken = train(settings)
