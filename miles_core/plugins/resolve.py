@@ -12,7 +12,7 @@ from miles_core.config.schema import CORE_SECTIONS, Config
 from miles_core.config.settings import FrozenDict, Setting
 from miles_core.plugins.discovery import Candidate, PluginSet
 from miles_core.plugins.importing import add_import_paths
-from miles_core.plugins.selection import BY_PROMPT, NAMED_BY_PROMPT, other_rewards, select
+from miles_core.plugins.selection import PromptRewards, other_rewards, select
 from miles_core.plugins.stored import checkpoint_settings, kept_defaults, outdated_defaults, saved_settings
 from miles_core.plugins.values import converted, gathered, reward_settings, with_defaults, without_replaced
 from miles_core.types.errors import InputError, blame
@@ -70,17 +70,15 @@ def _resolve(
     user_keys, values = set(values), with_defaults(values, defaults, catalog)
     named_rewards = reward_settings(values, catalog) if "reward" in slots else {}
     rewards = _with_functions_loaded(_in_use(named_rewards, values, slots, plugins), values, plugins)
-    values[BY_PROMPT] = rewards
-    values[NAMED_BY_PROMPT] = {
-        name for key, own in named_rewards.items() if not key.startswith("reward.") for name in own
-    }
-    rivals = other_rewards(plugins.candidates, values) if "reward" in slots and not values.get("reward.terms") else []
+    names = {name for key, own in named_rewards.items() if not key.startswith("reward.") for name in own}
+    by_prompt, has_one_reward = PromptRewards(rewards, names), "reward" in slots and not values.get("reward.terms")
+    rivals = other_rewards(plugins.candidates, values, by_prompt) if has_one_reward else []
     if rivals and ("reward.type" not in user_keys or request.values["reward.type"].is_default):
         del values["reward.type"]
     elif rivals and all(_overrides_reward_type(rival, request, plugins, stored) for rival in rivals):
         named = values.pop("reward.type")
         logger.warning("The {} replaces the reward {!r}. To sum both, list them in reward.terms.", rivals[0], named)
-    chosen = select(plugins, slots, values, also_read)
+    chosen = select(plugins, slots, values, also_read, by_prompt)
 
     active = {name for name, (_, slot) in CORE_SECTIONS.items() if slot is None or slot in slots} | set(also_read)
     active.update(name for candidates in chosen.values() for candidate in candidates for name in candidate.sections)

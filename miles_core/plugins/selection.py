@@ -1,6 +1,7 @@
 """Choosing the providers of each slot."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from miles_core.plugins.discovery import Candidate, PluginSet
@@ -10,29 +11,39 @@ from miles_core.types.errors import InputError, suggestion
 
 # Any command may ask its context for these.
 ALWAYS_FILLED = ("model", "renderer")
-BY_PROMPT = "reward_by_prompt"
-"""Among the values, this holds the settings that give some prompts rewards of their own, by key."""
-NAMED_BY_PROMPT = "rewards_named_by_prompt"
-"""This holds the names of those rewards, also of those that the command has no use for."""
+
+
+@dataclass(frozen=True)
+class PromptRewards:
+    """These are the rewards that some prompts have in place of the run's."""
+
+    by_key: Mapping[str, Any]
+    """It holds the settings that name them, of the datasets that the command uses."""
+    names: Collection[str]
+    """They include those that the command has no use for."""
 
 
 def select(
-    plugins: PluginSet, slots: Collection[str], values: Mapping[str, Any], sections: Collection[str]
+    plugins: PluginSet,
+    slots: Collection[str],
+    values: Mapping[str, Any],
+    sections: Collection[str],
+    rewards: PromptRewards,
 ) -> dict[str, list[Candidate]]:
     """A plugin's own slots are filled when one of its providers is in use, or the command reads their `sections`."""
     filled, candidates = [slot for slot in SLOTS if slot in slots or slot in ALWAYS_FILLED], plugins.candidates
-    chosen = {slot: _SlotChoice(slot, SLOTS[slot], None, candidates, values).chosen() for slot in filled}
+    chosen = {slot: _SlotChoice(slot, SLOTS[slot], None, candidates, values, rewards).chosen() for slot in filled}
     in_use = [candidate.plugin for taken in chosen.values() for candidate in taken]
     for plugin in plugins.plugins:
         for slot, rules in plugin.slots.items():
             if any(own is plugin for own in in_use) or rules.key.partition(".")[0] in sections:
-                chosen[slot] = _SlotChoice(slot, rules, plugin, candidates, values).chosen()
+                chosen[slot] = _SlotChoice(slot, rules, plugin, candidates, values, rewards).chosen()
     return chosen
 
 
-def other_rewards(candidates: list[Candidate], values: Mapping[str, Any]) -> list[Candidate]:
+def other_rewards(candidates: list[Candidate], values: Mapping[str, Any], rewards: PromptRewards) -> list[Candidate]:
     """Return the rewards that claim the slot beside a bundled one that `reward.type` names."""
-    choice = _SlotChoice("reward", SLOTS["reward"], None, candidates, values)
+    choice = _SlotChoice("reward", SLOTS["reward"], None, candidates, values, rewards)
     if any(
         candidate.plugin.is_bundled and candidate not in choice.enabled for candidate in choice.named("reward.type")
     ):
@@ -42,14 +53,20 @@ def other_rewards(candidates: list[Candidate], values: Mapping[str, Any]) -> lis
 
 class _SlotChoice:
     def __init__(
-        self, slot: str, rules: Slot, owner: Plugin | None, candidates: list[Candidate], values: Mapping[str, Any]
+        self,
+        slot: str,
+        rules: Slot,
+        owner: Plugin | None,
+        candidates: list[Candidate],
+        values: Mapping[str, Any],
+        rewards: PromptRewards,
     ) -> None:
         candidates = [candidate for candidate in candidates if candidate.slot == slot]
         self.slot, self.rules, self.candidates, self.values = slot, rules, candidates, values
         self.enabled = [candidate for candidate in candidates if self._cause(candidate)]
-        keys = values.get(BY_PROMPT, {}) if slot == "reward" else {}
+        keys = rewards.by_key if slot == "reward" else {}
         self.by_prompt = [candidate for key in keys for candidate in self.named(key, keys)]
-        self.named_by_prompt = values.get(NAMED_BY_PROMPT, ()) if slot == "reward" else ()
+        self.named_by_prompt = rewards.names if slot == "reward" else ()
         self.defaults = [candidate for candidate in candidates if candidate.provider.default]
         self.claims = [own for own in self.defaults if not (own.plugin.is_bundled or own.plugin is owner)]
 
