@@ -154,7 +154,7 @@ def test_hostile_text_stays_text_and_odd_runs_draw(open_report, tmp_path, model)
     assert page.locator(".response").inner_text() == HOSTILE + r"\u001b\u202e"
     assert page.locator(".prompt").all_text_contents() == [HOSTILE, "<s>" + HOSTILE]
     assert page.locator(".turn pre").all_text_contents() == [HOSTILE, HOSTILE, HOSTILE + "({})"]
-    assert page.locator(".warnings li").all_text_contents() == [f"At the start: {HOSTILE}"]
+    assert page.locator(".warnings li").all_text_contents() == [f"Before step 1 ended: {HOSTILE}"]
     assert page.title().startswith(name)
     assert "Not a finite number at 1 step, first at step 2" in chart(page, "train/grad_norm").inner_text()
     assert "No step has finished yet." in page.locator(".run").last.inner_text()
