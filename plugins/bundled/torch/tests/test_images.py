@@ -78,7 +78,7 @@ def tower_passes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", EACH)
-def test_it_samples_as_transformers_does(train, vision_model_of, name, device, monkeypatch, tower_passes):
+def test_it_samples_as_transformers_does(train, vision_model_of, name, device, monkeypatch, tower_passes, request):
     # So that prompts and observations are computed in pieces, which would end inside images.
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 12)
     folder, plain = vision_model_of(name), PlainVision(vision_model_of(name))
@@ -86,7 +86,9 @@ def test_it_samples_as_transformers_does(train, vision_model_of, name, device, m
     run = train(settings | {"kl.use_loss": True, "kl.loss_coef": 0.1}, ROWS_PLUGIN, TURNS)
     assert max(run.column(GAP)) < 2e-4
     assert len(tower_passes) == len(PICTURES)
-    for sample in run.samples[:8]:
+    # transformers builds Gemma's mask with vmap, which the pretend device lacks. There the gap alone checks it.
+    has_reference = name != "gemma3_vl" or "pretend" not in request.node.name
+    for sample in run.samples[:8] if has_reference else ():
         images = [PICTURES[number] for number in (*ROWS[sample["row"]], 1 + sample["episode"] % 2)]
         expected = plain.logprobs(sample["prompt_ids"], sample["response_ids"], images, TEMPERATURE)
         assert (torch.tensor(sample["logprobs"]) - expected)[torch.tensor(sample["loss_mask"]) > 0].abs().max() < 2e-4
