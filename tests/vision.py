@@ -7,8 +7,10 @@ from functools import cache
 import torch
 import transformers
 from families import VISION, load_family, make_family
+from miles_bundled_vision import Images, image_mark
 from PIL import Image
 
+from miles_core import Prompt
 from miles_core.testing.tiny import VOCAB_SIZE, make_tokenizer
 
 _TOKENS = ["<image>", "<video>", "<soi>", "<eoi>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -89,3 +91,26 @@ class PlainVision:
         ruled_out = [config.image_token_id, getattr(config, "video_token_id", config.image_token_id)]
         logits = logits.index_fill(1, torch.tensor(ruled_out), -torch.inf)
         return (logits / temperature).log_softmax(-1)[range(len(response)), list(response)]
+
+
+def tokenized(context, images, text="Look at ", is_start=True):
+    marks = " and ".join(image_mark(Images(context).store(own)) for own in images)
+    return context.renderer.tokenize(f"{text}{marks}, and say.", is_start=is_start)
+
+
+class PicturedRows:
+    """This source goes round its rows, each of which is a list of pictures."""
+
+    def __init__(self, rows, settings, context):
+        self.rows, self.context, self.drawn = rows, context, 0
+
+    def draw(self):
+        row, self.drawn = self.drawn % len(self.rows), self.drawn + 1
+        tokens = tokenized(self.context, self.rows[row])
+        return Prompt(row, "", tokens.token_ids, None, attachments=tokens.attachments)
+
+    def state_dict(self):
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state):
+        self.drawn = state["drawn"]

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from loguru import logger
+from miles_bundled_vision import tower_may_change
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -52,7 +53,7 @@ class SGLangEngine(
         self._router, self._labels, self._version = Router(), Labels(), 0
         self._in_place = context.config.weights.pause_mode == "in_place"
         self._began_at = Recent[tuple[int, int]]()
-        self._files, self._tower_changes = ImageFiles(context), vision.tower_may_change(context.config)
+        self._files, self._tower_changes = ImageFiles(context), tower_may_change(context.config)
         self._has_sent_images = False
         self._start = Path(context.model.path)
         self._folder: Path | None = self._start

@@ -77,8 +77,3 @@ def check_server(url: str, info: Mapping[str, Any], config: Config) -> None:
             f"'{json.dumps({'image': processing})}' --mm-preprocess-cache-size-mb {_PREPROCESS_CACHE_MIB} "
             "--enable-precise-embedding-interpolation."
         )
-
-
-def tower_may_change(config: Config) -> bool:
-    """An adapter that the run starts from may have layers in the tower."""
-    return vision_settings(config).train_tower or bool(config.lora.adapter_path)

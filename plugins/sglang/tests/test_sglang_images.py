@@ -9,11 +9,11 @@ from gradients import weights_in
 from miles_bundled_torch.trainer import TorchTrainer
 from miles_plugin_sglang.server import Server
 from miles_plugin_sglang.settings import KEY_VARIABLE
-from pictured import PICTURED, PICTURES, ROWS, tokenized, with_pictures
+from pictured import PICTURED, PICTURES, ROWS, with_pictures
 from PIL import ExifTags, Image
 from real_servers import GAP, largest, running_server
 from safetensors.torch import load_file, save_file
-from vision import PLACEHOLDER, VIDEO, PlainVision, as_file, make_vision_model
+from vision import PLACEHOLDER, VIDEO, PlainVision, as_file, make_vision_model, tokenized
 
 from miles_core import GenerationRequest, InputError, Sampling, Segment
 from miles_core.testing.bench import Bench

@@ -28,6 +28,12 @@ def _with_text_broken(value: Any, token: str) -> Any:
     return [_with_text_broken(own, token) for own in value] if isinstance(value, list | tuple) else value
 
 
+def _with_marks(text: str, token: str, digests: Sequence[str]) -> str:
+    """Put the images' marks in the places of the token, in order."""
+    first, *pieces = text.split(token)
+    return first + "".join(image_mark(digest) + piece for digest, piece in zip(digests, pieces, strict=True))
+
+
 class ImageFormat:
     def __init__(self, context: RunContext) -> None:
         self._context, self._model = context, context.model
@@ -62,13 +68,12 @@ class ImageFormat:
         text = MARK.sub(_broken, str(written))
         if token is None:
             return text
-        first, *pieces = text.split(token)
-        if len(pieces) != len(digests):
+        if (count := text.count(token)) != len(digests):
             raise InputError(
-                f"The chat template writes {token} {len(pieces)} times for {len(digests)} images. "
+                f"The chat template writes {token} {count} times for {len(digests)} images. "
                 "It may take no images in messages of some roles."
             )
-        return first + "".join(image_mark(digest) + piece for digest, piece in zip(digests, pieces, strict=True))
+        return _with_marks(text, token, digests)
 
     def _for_the_template(self, message: dict[str, Any]) -> dict[str, Any]:
         if isinstance(content := message.get("content"), str) and not self._takes_strings:
@@ -94,10 +99,10 @@ class ImageFormat:
         """A text prompt has bare marks. One that was templated beforehand also has the token where each belongs."""
         token, (before, after) = self._processor.template_token, self._delimiters
         if token in text:
-            digests, (first, *pieces) = MARK.findall(text), MARK.sub("", text).split(token)
-            if len(pieces) != len(digests):
-                raise InputError(f"The prompt has {token} {len(pieces)} times, for {len(digests)} images.")
-            text = first + "".join(image_mark(digest) + piece for digest, piece in zip(digests, pieces, strict=True))
+            digests, text = MARK.findall(text), MARK.sub("", text)
+            if (count := text.count(token)) != len(digests):
+                raise InputError(f"The prompt has {token} {count} times, for {len(digests)} images.")
+            text = _with_marks(text, token, digests)
         delimited = f"(?:{re.escape(before)})?{MARK.pattern}(?:{re.escape(after)})?"
         return re.sub(delimited, lambda found: before + image_mark(found[1]) + after, text)
 

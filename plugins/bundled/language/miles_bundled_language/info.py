@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from miles_bundled_vision import Processor, VisionSettings, placeholder_ids, vision_settings
+from miles_bundled_vision import VisionSettings, placeholder_ids, processor_of, vision_settings
 
 from miles_bundled_language.template_file import replace_template
 from miles_core import InputError, ModelInfo, RunContext, loading_model, position_limit
@@ -37,8 +37,8 @@ class LanguageInfo(ModelInfo):
         self.placeholder_ids = placeholder_ids(outer)
         if (vision := vision_settings(config)) != VisionSettings() and not self.placeholder_ids:
             raise InputError(f"The model {path} takes no images, so the settings under `vision` would have no effect.")
-        if vision.processor_kwargs:
-            Processor(path, config)
+        # Loading it checks its settings. It is held, so that the renderer need not load it again.
+        self._processor = processor_of(path, config) if vision.processor_kwargs else None
 
         # Of the checkpoint's generation settings, only the tokens that end a response are used.
         endings = [self.tokenizer.eos_token_id, getattr(architecture, "eos_token_id", None)]

@@ -1,5 +1,6 @@
 """What the images in a prefix key change: the embeddings, the rotary positions, and what attends to what."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -59,7 +60,7 @@ class Sight:
 
     def _layout_of_size(self, size: tuple[int, int]) -> _Layout:
         processor = self._tower.processor
-        expansion, rows = processor.expansion(size), iter(range(1 << 30))
+        expansion, rows = processor.expansion(size), itertools.count()
         grid = None if expansion.grid is None else torch.tensor([expansion.grid])
         positions = self._family.image_positions(self._module, torch.tensor(expansion.span_ids), grid)
         return _Layout(

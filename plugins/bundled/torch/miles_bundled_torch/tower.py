@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from miles_bundled_vision import Images, Processor, processor_of, vision_settings
+from miles_bundled_vision import Images, Processor, processor_of, tower_may_change, vision_settings
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -69,7 +69,7 @@ class Tower:
 
     def share_features(self) -> None:
         """Use one cache with the run's other models of this path, unless training or an adapter may change it."""
-        if not (vision_settings(self._config).train_tower or self._config.lora.adapter_path):
+        if not tower_may_change(self._config):
             self._cache = _shared.setdefault((id(self._config), self._path, self._device), self._cache)
 
     def note_new_weights(self) -> None:

@@ -2,18 +2,19 @@
 
 import asyncio
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from families import VISION, VISION_MOE, some_for_make_test
 from gradients import BARE_GRADIENT, TEMPERATURE, trained, weights_in
 from miles_bundled_torch import decoders
-from miles_bundled_vision import Images, Processor, image_mark
+from miles_bundled_vision import Processor
 from runs import episode_of, plugin_with, segment_of
 from safetensors.torch import load_file, save_file
-from vision import PLACEHOLDER, VIDEO, PlainVision, picture
+from vision import PLACEHOLDER, VIDEO, PicturedRows, PlainVision, picture, tokenized
 
-from miles_core import GenerationRequest, Group, InputError, Prompt, Provider, Sampling, Segment
+from miles_core import GenerationRequest, Group, InputError, Provider, Sampling, Segment
 from miles_core.driver.assembly import Assembly
 from miles_core.driver.context import Context
 from miles_core.testing.bench import Bench
@@ -25,38 +26,22 @@ PICTURES = [picture(0), picture(1), picture(2, (64, 160))]
 ROWS = [[0], [1], [2, 0], []]
 
 
-def tokenized(context, numbers, text="Look at ", is_start=True):
-    marks = " and ".join(image_mark(Images(context).store(PICTURES[number])) for number in numbers)
-    return context.renderer.tokenize(f"{text}{marks}, and say.", is_start=is_start)
-
-
-class PicturedRows:
-    def __init__(self, settings, context):
-        self.context, self.drawn = context, 0
-
-    def draw(self):
-        row, self.drawn = self.drawn % len(ROWS), self.drawn + 1
-        tokens = tokenized(self.context, ROWS[row])
-        return Prompt(row, "", tokens.token_ids, None, attachments=tokens.attachments)
-
-    def state_dict(self):
-        return {"drawn": self.drawn}
-
-    def load_state_dict(self, state):
-        self.drawn = state["drawn"]
+def pictures(numbers):
+    return [PICTURES[number] for number in numbers]
 
 
 def two_turns(settings, context):
     async def episode(episode, policy):
         await policy.generate(episode, max_tokens=2 + episode.index)
-        seen = tokenized(context, [1 + episode.index % 2], "Now ", is_start=False)
+        seen = tokenized(context, pictures([1 + episode.index % 2]), "Now ", is_start=False)
         policy.observe(episode, seen.token_ids, seen.attachments)
         await policy.generate(episode)
 
     return episode
 
 
-ROWS_PLUGIN = plugin_with("rows", miles_rollout=lambda: Provider("rows", PicturedRows, slot="source", default=True))
+_rows = partial(PicturedRows, list(map(pictures, ROWS)))
+ROWS_PLUGIN = plugin_with("rows", miles_rollout=lambda: Provider("rows", _rows, slot="source", default=True))
 TURNS = plugin_with("turns", miles_rollout=lambda: Provider("turns", two_turns, slot="episode", default=True))
 
 
@@ -101,7 +86,7 @@ def group_of(rows):
     def make(context):
         make.episodes = []
         for index, numbers in enumerate(rows):
-            tokens, reply = tokenized(context, numbers), [7, 8, *range(30, 31 + index)]
+            tokens, reply = tokenized(context, pictures(numbers)), [7, 8, *range(30, 31 + index)]
             ones, attachments = [1] * len(reply), list(tokens.attachments)
             segment = Segment(list(tokens.token_ids), reply, [-1.0] * len(reply), ones, [0] * len(reply), attachments)
             make.episodes.append(episode_of(reward=(index - 0.3) * (-1) ** index, index=index, segments=[segment]))
@@ -203,7 +188,7 @@ def test_a_trained_tower_is_not_dropped_by_a_run_that_freezes_it(vision_model_of
 def test_a_teacher_that_sees_no_images_is_refused(plan_of, vision_model_of, family_of):
     settings = {"model.path": vision_model_of("qwen3_vl"), "teacher.load": family_of("qwen3"), "opd.enabled": True}
     with pytest.raises(InputError, match=r"\(the teacher\) is of no family that sees images"):
-        tokenized(Context(plan_of(settings, ROWS_PLUGIN)), [0])
+        tokenized(Context(plan_of(settings, ROWS_PLUGIN)), pictures([0]))
 
 
 def test_a_teacher_with_a_tower_scores_the_ids_that_only_it_keeps_for_images(family_of):

@@ -11,7 +11,7 @@ from miles_bundled_vision.processor import (
     processor_of,
     processor_settings,
 )
-from miles_bundled_vision.settings import VisionSettings, vision_settings
+from miles_bundled_vision.settings import VisionSettings, tower_may_change, vision_settings
 from miles_bundled_vision.store import Images, digests_of
 
 __all__ = [
@@ -37,5 +37,6 @@ __all__ = [
     "processor_of",
     "processor_settings",
     "read_image",
+    "tower_may_change",
     "vision_settings",
 ]

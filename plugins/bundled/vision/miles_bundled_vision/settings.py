@@ -29,3 +29,8 @@ def vision_settings(config: Config) -> VisionSettings:
     """Return the run's, or the defaults if its kind of model has none."""
     settings: VisionSettings = config.sections.get(VisionSettings.section) or VisionSettings()
     return settings
+
+
+def tower_may_change(config: Config) -> bool:
+    """An adapter that the run starts from may have layers in the tower."""
+    return vision_settings(config).train_tower or bool(config.lora.adapter_path)
