@@ -54,7 +54,8 @@ class SGLangEngine(
         self._in_place = context.config.weights.pause_mode == "in_place"
         self._began_at = Recent[tuple[int, int]]()
         self._files, self._tower_changes = ImageFiles(context), tower_may_change(context.config)
-        self._has_sent_images = False
+        self._seeing: set[Server] = set()
+        """These servers have been checked for images, and sent some."""
         self._start = Path(context.model.path)
         self._folder: Path | None = self._start
         """This is where the current weights are, until they come from the trainer."""
@@ -128,9 +129,9 @@ class SGLangEngine(
         if (room := min(request.sampling.max_tokens, server.context_length - len(request.token_ids))) <= 0:
             return Generation([], [], "length")
         request = dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, max_tokens=room))
-        if request.attachments:
+        if request.attachments and server not in self._seeing:
             vision.check_server(server.endpoint.url, server.info, self._config)
-            self._has_sent_images = True
+            self._seeing.add(server)
         server.load += 1
         try:
             async with server.turns:
@@ -185,7 +186,7 @@ class SGLangEngine(
     def _pause_mode(self, server: Server) -> str:
         """A retracted request would be computed again from the older tower's embeddings."""
         mode = self._config.weights.pause_mode
-        return "abort" if mode == "retract" and self._tower_changes and self._has_sent_images and server.load else mode
+        return "abort" if mode == "retract" and self._tower_changes and self._seeing and server.load else mode
 
     async def resume(self, version: int) -> None:
         await self._fleet.on_each(self._paused, Server.restore_memory)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from miles_bundled_vision import vision_settings
+from miles_bundled_vision import processor_settings
 
 from miles_core import Config, InputError, RunContext
 from miles_plugin_sglang.starting_model import architecture_of
@@ -55,7 +55,7 @@ def image_options(context: RunContext) -> dict[str, object]:
 
 
 def _processing(config: Config) -> dict[str, object]:
-    given = json.loads(json.dumps(vision_settings(config).processor_kwargs))
+    given = processor_settings(config)
     return {name: own for name, own in given.items() if name not in _OF_RESIZING} | {"do_resize": False}
 
 

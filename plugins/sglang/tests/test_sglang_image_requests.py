@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -109,3 +110,12 @@ def test_a_towers_layers_are_not_taken_for_the_language_models():
     of_tower, _, of_text = ({f"{name}.lora_A.weight": torch.ones(4, 2)} for name in names)
     assert (adaptable(layout), what_stops(of_text, layout, 4, ["all"])) == (["q_proj"], None)
     assert "does not adapt a vision tower" in what_stops(of_text | of_tower, layout, 4, ["all"])
+
+
+def test_a_server_needs_the_processor_settings_of_the_starting_adapter(context_of, tmp_path):
+    context = context_of("qwen3_vl")
+    fit = {name.replace("-", "_"): own for name, own in vision.image_options(context).items()}
+    (tmp_path / "processor_kwargs.json").write_text('{"image_mean": [0.1, 0.2, 0.3]}')
+    adapted = replace(context.config, lora=replace(context.config.lora, adapter_path=str(tmp_path)))
+    with pytest.raises(InputError, match=r'needs .*"image_mean": \[0.1, 0.2, 0.3\]'):
+        vision.check_server("here", fit, adapted)
